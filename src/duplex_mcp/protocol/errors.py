@@ -1,0 +1,80 @@
+"""Errors that cross the wire, and their codes."""
+
+from typing import Any
+
+PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
+METHOD_NOT_FOUND = -32601
+INVALID_PARAMS = -32602
+INTERNAL_ERROR = -32603
+RESOURCE_NOT_FOUND = -32002
+HEADER_MISMATCH = -32020
+MISSING_CAPABILITY = -32021
+UNSUPPORTED_REVISION = -32022
+
+# The specification wants an implementation's own codes outside JSON-RPC's reserved range.
+REQUEST_TIMEOUT = -31001
+CONNECTION_CLOSED = -31002
+LIMIT_EXCEEDED = -31003
+UNAVAILABLE = -31004
+CALL_LOST = -31005
+FORBIDDEN = -31006
+
+
+class MCPError(Exception):
+    """A JSON-RPC error. One that a handler does not catch becomes the call's error response."""
+
+    def __init__(self, code: int, message: str, data: Any = None) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+        self.data = data
+
+    def to_wire(self) -> dict[str, Any]:
+        error = {"code": self.code, "message": self.message}
+        return error if self.data is None else {**error, "data": self.data}
+
+
+class MissingCapabilityError(MCPError):
+    """The peer did not declare the capability that a request needs, or its revision cannot carry the request."""
+
+    def __init__(self, message: str, data: Any = None, *, code: int = METHOD_NOT_FOUND) -> None:
+        super().__init__(code, message, data)
+
+
+class RequestTimeoutError(MCPError):
+    """The peer did not answer in time."""
+
+    def __init__(self, message: str, data: Any = None) -> None:
+        super().__init__(REQUEST_TIMEOUT, message, data)
+
+
+class ConnectionClosedError(MCPError):
+    """The peer is gone, so no answer will come."""
+
+    def __init__(self, message: str, data: Any = None) -> None:
+        super().__init__(CONNECTION_CLOSED, message, data)
+
+
+class ResourceNotFoundError(MCPError):
+    """No resource has this URI. It gets the code of the client's revision."""
+
+    def __init__(self, uri: str) -> None:
+        super().__init__(RESOURCE_NOT_FOUND, f"Resource not found: {uri}", {"uri": uri})
+
+
+class ToolError(Exception):
+    """A tool's failure, in words meant for the model. Any other exception in a tool is logged and masked."""
+
+
+def limit_exceeded(name: str, value: float) -> MCPError:
+    return MCPError(LIMIT_EXCEEDED, f"Refused: the server's limit {name} ({value}) was reached", {"limit": name})
+
+
+def error_from_wire(error: dict[str, Any]) -> MCPError:
+    """A peer's error. It is never a timeout or a closed connection: those two say what happened on this side."""
+    code, message, data = error["code"], error["message"], error.get("data")
+    names_capability = code == METHOD_NOT_FOUND and isinstance(data, dict) and "requiredCapabilities" in data
+    if code == MISSING_CAPABILITY or names_capability:
+        return MissingCapabilityError(message, data, code=code)
+    return MCPError(code, message, data)

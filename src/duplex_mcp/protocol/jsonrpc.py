@@ -1,0 +1,133 @@
+"""JSON-RPC envelopes, from and to bytes.
+
+Written by hand, because the schema's own envelope types accept an id of `null` or `true`.
+What is encoded here holds no raw line break of any kind, so it fits one SSE `data` line or one stdio line.
+"""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from pydantic_core import from_json, to_json
+
+from duplex_mcp.protocol.errors import INVALID_REQUEST, PARSE_ERROR, MCPError, error_from_wire
+
+RequestId: TypeAlias = str | int
+JSONObject: TypeAlias = dict[str, Any]
+
+
+@dataclass(slots=True)
+class Request:
+    id: RequestId
+    method: str
+    params: JSONObject
+
+
+@dataclass(slots=True)
+class Notification:
+    method: str
+    params: JSONObject
+
+
+@dataclass(slots=True)
+class Response:
+    id: RequestId | None
+    outcome: JSONObject | MCPError
+
+
+Message: TypeAlias = Request | Notification | Response
+
+
+class EnvelopeError(MCPError):
+    """A message that is not JSON-RPC. `id` is the request's, where it could be read."""
+
+    def __init__(self, reason: str, id: RequestId | None = None) -> None:
+        super().__init__(INVALID_REQUEST, f"Invalid request: {reason}")
+        self.id = id
+
+
+def load(body: bytes) -> Any:
+    try:
+        return from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+    except ValueError as error:
+        raise MCPError(PARSE_ERROR, f"Parse error: {error}") from None
+
+
+def is_id(value: object) -> bool:
+    return type(value) is str or type(value) is int
+
+
+def read_message(data: Any) -> Message:
+    """Check one decoded message's envelope."""
+    if type(data) is not dict:
+        raise EnvelopeError("a message must be a JSON object")
+    id = data.get("id")
+    if id is not None and not is_id(id):
+        raise EnvelopeError('"id" must be a string or an integer')
+    if data.get("jsonrpc") != "2.0":
+        raise EnvelopeError('"jsonrpc" must be "2.0"', id)
+    if "method" not in data:
+        return _read_response(data, id)
+    method, params = data["method"], data.get("params")
+    if type(method) is not str:
+        raise EnvelopeError('"method" must be a string', id)
+    if params is None:
+        params = {}
+    elif type(params) is not dict:
+        raise EnvelopeError('"params" must be an object', id)
+    if id is not None:
+        return Request(id, method, params)
+    if "id" in data:
+        raise EnvelopeError('"id" must not be null')
+    return Notification(method, params)
+
+
+def _read_response(data: JSONObject, id: RequestId | None) -> Response:
+    result, error = data.get("result"), data.get("error")
+    if error is None and type(result) is dict and id is not None:
+        return Response(id, result)
+    if result is None and type(error) is dict and type(error.get("code")) is int and type(error.get("message")) is str:
+        return Response(id, error_from_wire(error))
+    raise EnvelopeError('a message needs a "method", an "id" with a "result" object, or an "error"', id)
+
+
+def is_deeper(data: Any, limit: int) -> bool:
+    """Whether objects and arrays nest more than `limit` deep."""
+    level = [data]
+    for _ in range(limit):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if type(parent) is dict else parent)
+            if type(child) is dict or type(child) is list
+        ]
+        if not level:
+            return False
+    return True
+
+
+def dump(data: Any) -> bytes:
+    encoded = to_json(data, inf_nan_mode="null")
+    if encoded.isascii():
+        return encoded
+    # Legal in JSON strings, but common line readers split on these three.
+    for character, escape in ((b"\xe2\x80\xa8", rb"\u2028"), (b"\xe2\x80\xa9", rb"\u2029"), (b"\xc2\x85", rb"\u0085")):
+        encoded = encoded.replace(character, escape)
+    return encoded
+
+
+def encode_request(id: RequestId, method: str, params: JSONObject) -> bytes:
+    return dump({"jsonrpc": "2.0", "id": id, "method": method, "params": params})
+
+
+def encode_notification(method: str, params: JSONObject | list[Any] | None = None) -> bytes:
+    message = {"jsonrpc": "2.0", "method": method}
+    return dump({**message, "params": params} if params else message)
+
+
+def encode_response(id: RequestId | None, outcome: JSONObject | bytes | MCPError) -> bytes:
+    """A result may come as bytes that `dump` made earlier. An error for an unreadable request has a null id."""
+    if isinstance(outcome, MCPError):
+        return dump({"jsonrpc": "2.0", "id": id, "error": outcome.to_wire()})
+    if isinstance(outcome, bytes):
+        return b'{"jsonrpc":"2.0","id":%b,"result":%b}' % (dump(id), outcome)
+    return dump({"jsonrpc": "2.0", "id": id, "result": outcome})
