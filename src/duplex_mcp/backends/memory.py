@@ -1,0 +1,234 @@
+"""The default backend: everything in this process."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable, Collection
+from functools import partial
+
+from duplex_mcp.backends.base import SESSION_STREAM, Backend, Broadcast, Event, Kind, Mail, Reader, SessionRecord, Wake
+from duplex_mcp.backends.event_log import EventLog
+from duplex_mcp.protocol.errors import limit_exceeded
+
+
+class _Session:
+    __slots__ = (
+        "call_streams",
+        "promises",
+        "read_at",
+        "read_size",
+        "ready",
+        "record",
+        "seen_at",
+        "stream",
+        "subscriptions",
+    )
+
+    def __init__(self, record: SessionRecord, stream: EventLog) -> None:
+        self.record = record
+        self.stream = stream
+        self.call_streams: dict[str, EventLog] = {}
+        self.read_at: dict[str, float] = {}  # call streams read to their end, oldest first
+        self.read_size = 0
+        self.promises: dict[str, None] = {}
+        self.subscriptions: dict[str, None] = {}
+        self.ready = False
+        self.seen_at = time.monotonic()
+
+    def log(self, stream: str) -> EventLog | None:
+        return self.stream if stream == SESSION_STREAM else self.call_streams.get(stream)
+
+    def mark_read(self, stream: str) -> None:
+        if stream in self.call_streams and stream not in self.read_at:
+            self.read_at[stream] = time.monotonic()
+            self.read_size += self.call_streams[stream].size
+
+    def unmark_read(self, stream: str) -> None:
+        if self.read_at.pop(stream, None) is not None:
+            self.read_size -= self.call_streams[stream].size
+
+
+class MemoryBackend(Backend):
+    """Sessions live in one worker and end with it."""
+
+    shared = False
+
+    def __init__(self) -> None:
+        self._sessions: dict[str, _Session] = {}
+        self._subscribers: dict[str, set[_Session]] = {}
+        self._values: dict[str, tuple[float, bytes]] = {}
+        self._secret = secrets.token_bytes(32)
+        self._worker: str | None = None
+        self._on_mail: Callable[[Mail], None] | None = None
+        self._sweeper: asyncio.TimerHandle | None = None
+
+    async def start(self, worker: str, on_mail: Callable[[Mail], None]) -> None:
+        self._worker, self._on_mail = worker, on_mail
+        self._sweep()
+
+    async def stop(self) -> None:
+        if self._sweeper:
+            self._sweeper.cancel()
+        for session in list(self._sessions.values()):
+            self._remove(session)
+        self._values.clear()
+        self._worker = self._on_mail = None
+
+    async def is_alive(self, worker: str) -> bool:
+        return worker == self._worker
+
+    async def send(self, worker: str | None, mail: Mail) -> None:
+        if self._on_mail and worker in (None, self._worker):
+            self._on_mail(mail)
+
+    async def secret(self) -> bytes:
+        return self._secret
+
+    async def put(self, key: str, value: bytes, *, ttl: float) -> None:
+        self._values[key] = (time.monotonic() + ttl, value)
+
+    async def get(self, key: str) -> bytes | None:
+        expires_at, value = self._values.get(key, (0.0, None))
+        return value if expires_at > time.monotonic() else None
+
+    async def save_session(self, record: SessionRecord) -> None:
+        if found := self._sessions.get(record.id):
+            found.record = record
+        elif len(self._sessions) >= self.limits.sessions:
+            raise limit_exceeded("sessions", self.limits.sessions)
+        else:
+            self._sessions[record.id] = _Session(record, EventLog(self.limits, resumable=record.resumable))
+
+    async def get_session(self, session: str, *, touch: bool = False) -> SessionRecord | None:
+        found, now = self._sessions.get(session), time.monotonic()
+        if found is None or self._expire(found, now):
+            return None
+        if touch:
+            found.seen_at = now
+        return found.record
+
+    async def list_sessions(self) -> list[SessionRecord]:
+        now = time.monotonic()
+        return [session.record for session in list(self._sessions.values()) if not self._expire(session, now)]
+
+    async def touch(self, sessions: Collection[str]) -> None:
+        for session in sessions:
+            await self.get_session(session, touch=True)
+
+    async def delete_session(self, session: str) -> bool:
+        if found := self._sessions.get(session):
+            self._remove(found)
+        return found is not None
+
+    async def mark_ready(self, session: str) -> bool:
+        found = self._sessions.get(session)
+        if found is None or found.ready:
+            return False
+        found.ready = True
+        return True
+
+    async def set_log_level(self, session: str, level: str) -> None:
+        if found := self._sessions.get(session):
+            found.record.log_level = level
+
+    async def subscribe(self, session: str, uri: str) -> None:
+        if (found := self._sessions.get(session)) and uri not in found.subscriptions:
+            if len(found.subscriptions) >= self.limits.subscriptions:
+                raise limit_exceeded("subscriptions", self.limits.subscriptions)
+            found.subscriptions[uri] = None
+            self._subscribers.setdefault(uri, set()).add(found)
+
+    async def unsubscribe(self, session: str, uri: str) -> None:
+        if (found := self._sessions.get(session)) and uri in found.subscriptions:
+            self._unsubscribe(found, uri)
+
+    async def append(self, session: str, stream: str, event: Event) -> bool:
+        log = self._log(session, stream)
+        if log is None or log.finished:
+            return False
+        log.append(event)
+        return True
+
+    async def publish(self, broadcast: Broadcast) -> None:
+        events = {revision: Event(broadcast.kind, data) for revision, data in broadcast.data.items()}
+        levels = broadcast.log_levels
+        audience = self._sessions.values() if broadcast.uri is None else self._subscribers.get(broadcast.uri, ())
+        for session in audience:
+            event = events.get(session.record.revision)
+            if event and (levels is None or session.record.log_level in levels):
+                session.stream.append(event)
+
+    async def promise(self, session: str, stream: str, call: str, stand_in: bytes) -> None:
+        # The stand-in is never needed: this backend dies with its worker.
+        if (found := self._sessions.get(session)) is None:
+            return
+        if found.log(stream) is None:
+            self._trim(found, time.monotonic())
+            if len(found.call_streams) >= self.limits.session_calls:
+                raise limit_exceeded("session_calls", self.limits.session_calls)
+            found.call_streams[stream] = EventLog(self.limits, resumable=True, on_read=partial(found.mark_read, stream))
+        found.promises[call] = None
+
+    async def settle(self, session: str, stream: str, call: str, response: bytes | None) -> None:
+        found = self._sessions.get(session)
+        if found is None or call not in found.promises or (log := found.log(stream)) is None:
+            return
+        del found.promises[call]
+        if response is not None:
+            log.append(Event(Kind.RESPONSE, response))
+        if stream != SESSION_STREAM:
+            log.finish()
+            if response is None:  # nobody comes back for a cancelled call
+                found.mark_read(stream)
+
+    async def attach(self, session: str, stream: str, after: int | None, wake: Wake) -> Reader | None:
+        log = self._log(session, stream)
+        reader = log.attach(after, wake) if log else None
+        if reader:
+            self._sessions[session].unmark_read(stream)
+        return reader
+
+    def _log(self, session: str, stream: str) -> EventLog | None:
+        found = self._sessions.get(session)
+        return found.log(stream) if found else None
+
+    def _unsubscribe(self, session: _Session, uri: str) -> None:
+        del session.subscriptions[uri]
+        self._subscribers[uri].remove(session)
+        if not self._subscribers[uri]:
+            del self._subscribers[uri]
+
+    def _remove(self, session: _Session) -> None:
+        del self._sessions[session.record.id]
+        for uri in list(session.subscriptions):
+            self._unsubscribe(session, uri)
+        for log in (session.stream, *session.call_streams.values()):
+            log.finish()
+
+    def _expire(self, session: _Session, now: float) -> bool:
+        if session.stream.has_reader:
+            session.seen_at = now
+        if now - session.seen_at <= self.limits.session_idle_timeout:
+            return False
+        self._remove(session)
+        return True
+
+    def _trim(self, session: _Session, now: float) -> None:
+        """Forget call streams that were read to their end: the stale ones, and the oldest while room is short."""
+        limits = self.limits
+        while session.read_at:
+            oldest, read_at = next(iter(session.read_at.items()))
+            has_room = len(session.call_streams) < limits.session_calls and session.read_size <= limits.buffer_bytes
+            if has_room and now - read_at < limits.replay_timeout:
+                break
+            session.unmark_read(oldest)
+            del session.call_streams[oldest]
+
+    def _sweep(self) -> None:
+        now = time.monotonic()
+        for session in list(self._sessions.values()):
+            if not self._expire(session, now):
+                self._trim(session, now)
+        self._values = {key: entry for key, entry in self._values.items() if entry[0] > now}
+        interval = min(self.limits.session_idle_timeout, self.limits.replay_timeout, 60) / 4
+        self._sweeper = asyncio.get_running_loop().call_later(interval, self._sweep)

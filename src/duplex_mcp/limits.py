@@ -1,0 +1,48 @@
+"""Every size, count and wait that a server bounds. The table in docs/limits.md says what happens past each."""
+
+from dataclasses import dataclass, fields
+
+MIB = 1024 * 1024
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Limits:
+    """A server's limits. Times are in seconds, and a refusal names the field that caused it."""
+
+    # One message
+    body_bytes: int = 32 * MIB
+    nesting: int = 128
+    batch_size: int = 100
+    uri_length: int = 8192
+    request_state_bytes: int = 1 * MIB
+    page_size: int = 1000
+
+    # One session
+    sessions: int = 100_000
+    session_idle_timeout: float = 3600.0
+    session_calls: int = 1000
+    pending_requests: int = 1000
+    subscriptions: int = 1000
+    buffer_messages: int = 10_000
+    buffer_bytes: int = 32 * MIB
+    replay_timeout: float = 300.0
+
+    # One worker
+    calls: int = 10_000
+    suspended_calls: int = 5000
+    retry_cache_bytes: int = 64 * MIB
+    listeners: int = 20_000
+    threads: int = 40
+
+    # One connection
+    keep_alive_interval: float = 15.0
+    read_timeout: float = 60.0
+    write_timeout: float = 30.0
+    shutdown_grace: float = 20.0
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if not isinstance(value, int if field.type is int else int | float) or not 0 < value < float("inf"):
+                kind = "integer" if field.type is int else "number"
+                raise ValueError(f"Limits.{field.name} must be a positive {kind}, not {value!r}")
