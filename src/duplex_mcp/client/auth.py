@@ -1,0 +1,28 @@
+"""How a client proves who it is to an HTTP server."""
+
+from typing import Protocol
+
+__all__ = ["Auth"]
+
+
+class Auth(Protocol):
+    """A source of credentials. `url` is always the URL that the client was given."""
+
+    async def authorization(self, url: str) -> str | None:
+        """The value of the Authorization header for the next request, or None to send none."""
+        ...
+
+    async def challenged(self, url: str, *, status: int, www_authenticate: str, sent: str | None) -> bool:
+        """Called on 401 and 403, outside the timeout. True sends the request again, three times in all at most."""
+        ...
+
+
+class BearerToken:
+    def __init__(self, token: str) -> None:
+        self._header = f"Bearer {token.strip()}"
+
+    async def authorization(self, url: str) -> str:
+        return self._header
+
+    async def challenged(self, url: str, *, status: int, www_authenticate: str, sent: str | None) -> bool:
+        return False
