@@ -1,0 +1,45 @@
+"""Python's spelling of the schema's names, types and values."""
+
+import keyword
+import re
+import textwrap
+
+from codegen.schemas import Schema, choices, target
+
+_TAKEN = {"schema", "json", "copy", "dict", "construct", "validate", "self"}
+_SCALARS = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "null": "None"}
+
+
+def field_name(key: str) -> str:
+    """`_meta` is meta, `$schema` is schema_, and `io.modelcontextprotocol/logLevel` is log_level."""
+    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|\W", "_", key.rpartition("/")[2])
+    name = words.strip("_").lower()
+    return f"{name}_" if keyword.iskeyword(name) or name in _TAKEN else name
+
+
+def class_name(definition: str) -> str:
+    """A definition's name without its extension's."""
+    return definition.rpartition(".")[2]
+
+
+def parameter_type(schema: Schema) -> str:
+    """The type that a typed method accepts for a field."""
+    if name := target(schema):
+        return "LoggingLevel | LoggingLevelName" if name == "LoggingLevel" else name
+    if "anyOf" in schema:
+        return " | ".join(parameter_type(member) for member in schema["anyOf"])
+    if allowed := choices(schema):
+        return f"Literal{allowed!r}"
+    if schema.get("type") == "array":
+        items = parameter_type(schema.get("items", {}))
+        # A str is a Sequence[str], and never the one that was meant.
+        return "list[str]" if items == "str" else f"Sequence[{items}]"
+    if schema.get("type") == "object":
+        return f"Mapping[str, {parameter_type(schema.get('additionalProperties', {}))}]"
+    return _SCALARS.get(schema.get("type", ""), "Any")
+
+
+def docstring(*paragraphs: str | None) -> str:
+    wrapped = [textwrap.fill(text, 108, break_long_words=False, break_on_hyphens=False) for text in paragraphs if text]
+    body = "\n\n".join(wrapped).replace("\\", "\\\\").replace('"', '\\"')
+    return f'"""{body}\n"""' if "\n" in body else f'"""{body}"""'

@@ -1,0 +1,94 @@
+"""The capability gate: whether a peer can take a message, by the generated matrix."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from duplex_mcp.protocol.errors import MissingCapabilityError
+from duplex_mcp_types.matrix import CAPABILITIES, Gate, find_method
+
+__all__ = ["require", "supports"]
+
+_KNOWN = {**CAPABILITIES["client"], **CAPABILITIES["server"]}
+
+
+def supports(capabilities: Mapping[str, Any], path: str) -> bool:
+    """Whether wire capabilities declare a dotted path, such as "sampling.tools"."""
+    declared: Any = capabilities
+    keys = _keys(path)
+    for depth, key in enumerate(keys, 1):
+        if not isinstance(declared, Mapping):
+            return False
+        if not declared and depth == len(keys):
+            return path in _KNOWN and _KNOWN[path].is_implied
+        declared = declared.get(key)
+    return declared is not None and declared is not False
+
+
+def require(
+    method: str,
+    params: Mapping[str, Any],
+    *,
+    sender: Literal["client", "server"],
+    revision: str,
+    capabilities: Mapping[str, Any],
+) -> None:
+    """Raise MissingCapabilityError unless the receiver, with these capabilities, can take the message.
+
+    A method that the matrix doesn't know passes, and so does a capability that is the sender's own.
+    """
+    known = find_method(method, revision)
+    if known is None:
+        return
+    receiver = "server" if sender == "client" else "client"
+    needed = [known.capability] if known.capability and known.capability_owner == "receiver" else []
+    gates = [gate for gate in known.gates if _applies(gate, params)]
+    if revision not in (known.from_client if sender == "client" else known.from_server):
+        raise _missing(f"In revision {revision} a {sender} cannot send {method}", needed + _asked(gates))
+    for gate in gates:
+        if revision not in gate.revisions:
+            feature = f"{gate.param}={params[gate.param]!r}" if gate.values else gate.param
+            raise _missing(f"Revision {revision} has no {feature} in {method}", [gate.capability])
+    missing = [
+        path
+        for path in needed + [gate.capability for gate in gates]
+        if not supports(capabilities, path) and _is_declarable(receiver, path, revision)
+    ]
+    if missing:
+        # Where the parent is missing too, it is enough to ask for that: it implies the rest.
+        paths = missing if missing[0] not in needed else needed + [path for path in _asked(gates) if path in missing]
+        raise _missing(f"The {receiver} cannot take {method}", paths)
+
+
+def _applies(gate: Gate, params: Mapping[str, Any]) -> bool:
+    value = params.get(gate.param)
+    return gate.when_absent if value is None else not gate.values or value in gate.values
+
+
+def _asked(gates: list[Gate]) -> list[str]:
+    return [gate.capability for gate in gates if not _KNOWN[gate.capability].is_implied]
+
+
+def _keys(path: str) -> list[str]:
+    head, _, rest = path.partition(".")
+    return [head, rest] if rest and head in _KNOWN and _KNOWN[head].is_open else path.split(".")
+
+
+def _is_declarable(side: str, path: str, revision: str) -> bool:
+    declarable = CAPABILITIES[side]
+    return revision in (declarable.get(path) or declarable[_keys(path)[0]]).revisions
+
+
+def _missing(fault: str, paths: list[str]) -> MissingCapabilityError:
+    if not paths:
+        return MissingCapabilityError(fault)
+    named = [path for path in dict.fromkeys(paths) if not any(other.startswith(f"{path}.") for other in paths)]
+    required: dict[str, Any] = {}
+    for path in named:
+        *parents, leaf = _keys(path)
+        place = required
+        for key in parents:
+            place = place.setdefault(key, {})
+        place[leaf] = True if path in _KNOWN and _KNOWN[path].is_flag else {}
+    return MissingCapabilityError(
+        f"{fault}: it needs the capability {' and '.join(named)}", {"requiredCapabilities": required}
+    )
