@@ -1,4 +1,4 @@
-"""Bring every source to one form: no `allOf`, no inline models, today's names, and `_meta` on all params and results."""
+"""Give every source one form: no `allOf`, no inline models, today's names, and `_meta` on all params and results."""
 
 import re
 from typing import Any

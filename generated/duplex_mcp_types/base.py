@@ -32,10 +32,8 @@ class Model(BaseModel):
         for name, value in self.__dict__.items():
             if value is not None:
                 data[keys[name]] = value if type(value) in _SCALARS else to_wire(value)
-            elif name in required:
-                data[keys[name]] = None
             # pydantic counts an extra key as set too, even one that is spelled like a field.
-            elif name in any_json and name in self.__pydantic_fields_set__ and not (extra and name in extra):
+            elif name in required or (name in any_json and name in self.model_fields_set and name not in (extra or ())):
                 data[keys[name]] = None
         return data
 

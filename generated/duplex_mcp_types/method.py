@@ -2,7 +2,7 @@
 """The records in the capability matrix. Import them from `duplex_mcp_types.matrix`."""
 
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from pydantic import TypeAdapter
 
@@ -12,7 +12,7 @@ from duplex_mcp_types.base import Model
 class OneOf:
     """Params that are one of several models. It reads wire data as a model class does."""
 
-    def __init__(self, name: str, union: object) -> None:
+    def __init__(self, name: str, union: Any) -> None:
         self.__name__ = name
         self._adapter = TypeAdapter[Model](union, config={"defer_build": True})
 

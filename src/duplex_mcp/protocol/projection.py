@@ -6,7 +6,7 @@ Data is copied where it changes and shared where it doesn't. Data of the wrong t
 
 import functools
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias
 
 from duplex_mcp.protocol.errors import INTERNAL_ERROR, MCPError
@@ -153,7 +153,7 @@ class _Compiler:
     def _choice(self, step: steps.Choice, where: str) -> Projector:
         variants = [(tuple(each.tags.items()), each.paths, self.compile(each.step, where)) for each in step.variants]
 
-        def unwrap(items: list[Any]) -> Any:
+        def unwrap(items: Sequence[Any]) -> Any:
             return choice(items[0]) if len(items) == 1 else self._refuse(f"a list of {len(items)} items", where)
 
         array = unwrap if isinstance(step.array, steps.Unwrap) else self.compile(step.array, where)
