@@ -1,0 +1,83 @@
+"""A real redis-server for tests."""
+
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from tests.support import needs
+
+
+class RedisServer:
+    """Listens on a free loopback port, which it keeps across restarts. `options` are more command-line arguments."""
+
+    def __init__(self, *options, password=None):
+        self._program = needs.program("redis-server")
+        self._options = (*options, "--requirepass", password) if password else options
+        self._password = password
+        self._process = None
+        self._folder = None
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        self.url = f"redis://127.0.0.1:{self.port}"
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def client(self):
+        """A blocking redis-py client, for looking at what is stored. Use it as a context manager."""
+        return redis.Redis("127.0.0.1", self.port, password=self._password, retry=Retry(NoBackoff(), 0))
+
+    def start(self):
+        self._folder = self._folder or Path(tempfile.mkdtemp(prefix="redis-"))
+        log = self._folder / "log"
+        address = ("--bind", "127.0.0.1", "--port", str(self.port))
+        files = ("--dir", self._folder, "--logfile", log, "--save", "")
+        self._process = subprocess.Popen([self._program, *address, *files, *self._options])
+        deadline = time.monotonic() + 20
+        while self._process.poll() is None and time.monotonic() < deadline:
+            try:
+                with self.client() as client:
+                    client.ping()
+                return self
+            except redis.ConnectionError:
+                time.sleep(0.01)
+        output = log.read_text() if log.exists() else ""
+        self.stop()
+        raise RuntimeError(f"redis-server did not start:\n{output}")
+
+    def stop(self, *, keep_data=False):
+        """End the process. With `keep_data`, the next start() finds everything that was stored."""
+        if self._process:
+            if keep_data:
+                self.resume()
+                with self.client() as client:
+                    client.shutdown(save=True)
+            else:
+                self._process.kill()
+            self._process.wait()
+            self._process = None
+        if self._folder and not keep_data:
+            shutil.rmtree(self._folder)
+            self._folder = None
+
+    def restart(self, *, keep_data=False):
+        self.stop(keep_data=keep_data)
+        self.start()
+
+    def pause(self):
+        """Freeze it: connections stay open, and nothing answers."""
+        self._process.send_signal(signal.SIGSTOP)
+
+    def resume(self):
+        self._process.send_signal(signal.SIGCONT)
