@@ -1,10 +1,26 @@
 """What a full buffer gives up. Both backends decide it here."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
-from duplex_mcp.backends.base import Event, Kind
-from duplex_mcp.limits import Limits
+from duplex_mcp.backends.base import Kind
+from duplex_mcp.limits import MIB, Limits
 from duplex_mcp.protocol.errors import MCPError, limit_exceeded
+
+logger = logging.getLogger("duplex_mcp")
+
+# A reader's batch ends with the event that reaches either of these.
+BATCH_EVENTS = 500
+BATCH_BYTES = 1 * MIB
+
+
+class Unsent(NamedTuple):
+    """What the policy needs to know of an event."""
+
+    kind: Kind
+    size: int
+    identity: Hashable  # equal for repeats of one change
 
 
 def overflow(count: int, size: int, limits: Limits) -> MCPError | None:
@@ -16,12 +32,13 @@ def overflow(count: int, size: int, limits: Limits) -> MCPError | None:
     return None
 
 
-def shed(unsent: Sequence[Event], limits: Limits) -> tuple[set[int], int]:
-    """Choose events to remove from an overfull buffer: their indexes, and how many of them the client will miss."""
-    newest = {event.data: index for index, event in enumerate(unsent) if event.kind is Kind.CHANGE}
-    merged = {index for index, event in enumerate(unsent) if event.kind is Kind.CHANGE and newest[event.data] != index}
+def shed(unsent: Sequence[Unsent], limits: Limits) -> tuple[set[int], set[int]]:
+    """Choose events to remove from an overfull buffer, by index: those merged, and those the client will miss."""
+    changes = {index: event.identity for index, event in enumerate(unsent) if event.kind is Kind.CHANGE}
+    newest = {identity: index for index, identity in changes.items()}
+    merged = changes.keys() - newest.values()
     count = len(unsent) - len(merged)
-    size = sum(len(event.data) for index, event in enumerate(unsent) if index not in merged)
+    size = sum(event.size for index, event in enumerate(unsent) if index not in merged)
 
     # Free a twentieth more than is needed, so that a buffer which stays full is not scanned for every event.
     max_count = limits.buffer_messages - limits.buffer_messages // 20
@@ -35,5 +52,14 @@ def shed(unsent: Sequence[Event], limits: Limits) -> tuple[set[int], int]:
                 if event.kind is kind:
                     dropped.add(index)
                     count -= 1
-                    size -= len(event.data)
-    return merged | dropped, len(dropped)
+                    size -= event.size
+    return merged, dropped
+
+
+def warn_of_drops(session: str) -> None:
+    """Called once for a session. Its whole id would let a reader of the log take it over."""
+    logger.warning(
+        "Session %s... is not reading fast enough, so its oldest notifications are being dropped "
+        "(limits buffer_messages and buffer_bytes)",
+        session[:6],
+    )

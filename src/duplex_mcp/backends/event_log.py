@@ -3,7 +3,7 @@
 from collections import deque
 
 from duplex_mcp.backends.base import Batch, Event, Kind, Wake
-from duplex_mcp.backends.buffer import overflow, shed
+from duplex_mcp.backends.buffer import BATCH_BYTES, BATCH_EVENTS, Unsent, overflow, shed
 from duplex_mcp.limits import Limits
 
 
@@ -15,6 +15,7 @@ class EventLog:
         "_limits",
         "_missed",
         "_newest",
+        "_on_drop",
         "_on_read",
         "_reader",
         "_resumable",
@@ -25,7 +26,8 @@ class EventLog:
         "size",
     )
 
-    def __init__(self, limits: Limits, *, resumable: bool, on_read: Wake | None = None) -> None:
+    def __init__(self, limits: Limits, *, resumable: bool, on_drop: Wake, on_read: Wake | None = None) -> None:
+        self._on_drop = on_drop
         self._on_read = on_read
         self._limits = limits
         self._resumable = resumable
@@ -60,7 +62,7 @@ class EventLog:
 
     def attach(self, after: int | None, wake: Wake) -> "LogReader | None":
         if after is not None:
-            if after > self._newest:
+            if not 0 <= after <= self._newest:
                 return None
             self._rewind(after)
         displaced, self._reader = self._reader, LogReader(self, wake)
@@ -75,27 +77,33 @@ class EventLog:
     def take(self, reader: "LogReader") -> Batch:
         if reader is not self._reader:
             return Batch([], ended=True)
-        taken, missed = self._unsent, self._missed
-        self._unsent, self._missed = [], 0
+        missed, self._missed = self._missed + max(0, self._forgotten - self.position), 0
+        self.position = max(self.position, self._forgotten)
+        count = size = 0
+        while count < min(len(self._unsent), BATCH_EVENTS) and size < BATCH_BYTES:
+            size += len(self._unsent[count][1].data)
+            count += 1
+        taken, self._unsent = self._unsent[:count], self._unsent[count:]
         if taken:
             reader.position = self.position = taken[-1][0]
             if not self._resumable:
-                self.size = 0
+                self.size -= size
+                self._forgotten = self.position
             elif self._sent is None:
                 self._sent = deque(taken)
             else:
                 self._sent.extend(taken)
-        if self.finished and self._on_read:
+        ended = self.finished and not self._unsent
+        if self._unsent:
+            reader.wake()
+        elif ended and self._on_read:
             self._on_read()
-        return Batch([(number, event.data) for number, event in taken], missed, self.finished)
+        return Batch([(number, event.data) for number, event in taken], missed, ended)
 
     def _rewind(self, after: int) -> None:
         events = [*(self._sent or ()), *self._unsent]
         self._sent = deque(entry for entry in events if entry[0] <= after)
         self._unsent = events[len(self._sent) :]
-        if after < self._forgotten:
-            self._missed += self._forgotten - after
-            self._forgotten = after
         self.position = after
 
     def _make_room(self, newest: Event) -> None:
@@ -105,10 +113,13 @@ class EventLog:
             self.size -= len(forgotten.data)
         if self._sent or not overflow(len(self._unsent), self.size, limits):
             return
-        removed, missed = shed([event for _, event in self._unsent], limits)
+        merged, dropped = shed([Unsent(kind, len(data), data) for _, (kind, data) in self._unsent], limits)
+        removed = merged | dropped
         self._unsent = [entry for index, entry in enumerate(self._unsent) if index not in removed]
         self.size = sum(len(event.data) for _, event in self._unsent)
-        self._missed += missed
+        if dropped:
+            self._missed += len(dropped)
+            self._on_drop()
         if newest.kind is Kind.REQUEST and (refusal := overflow(len(self._unsent), self.size, limits)):
             self._unsent.pop()
             self.size -= len(newest.data)

@@ -7,13 +7,18 @@ from collections.abc import Callable, Collection
 from functools import partial
 
 from duplex_mcp.backends.base import SESSION_STREAM, Backend, Broadcast, Event, Kind, Mail, Reader, SessionRecord, Wake
+from duplex_mcp.backends.buffer import warn_of_drops
 from duplex_mcp.backends.event_log import EventLog
+from duplex_mcp.limits import Limits
 from duplex_mcp.protocol.errors import limit_exceeded
+
+BURST = 64  # events added before readers get a turn, or a handler that never waits would overflow their buffers
 
 
 class _Session:
     __slots__ = (
         "call_streams",
+        "has_dropped",
         "promises",
         "read_at",
         "read_size",
@@ -24,19 +29,25 @@ class _Session:
         "subscriptions",
     )
 
-    def __init__(self, record: SessionRecord, stream: EventLog) -> None:
+    def __init__(self, record: SessionRecord, limits: Limits) -> None:
         self.record = record
-        self.stream = stream
+        self.stream = EventLog(limits, resumable=record.resumable, on_drop=self.note_drop)
+        self.has_dropped = False
         self.call_streams: dict[str, EventLog] = {}
         self.read_at: dict[str, float] = {}  # call streams read to their end, oldest first
         self.read_size = 0
-        self.promises: dict[str, None] = {}
+        self.promises: dict[tuple[str, str], None] = {}
         self.subscriptions: dict[str, None] = {}
         self.ready = False
         self.seen_at = time.monotonic()
 
     def log(self, stream: str) -> EventLog | None:
         return self.stream if stream == SESSION_STREAM else self.call_streams.get(stream)
+
+    def note_drop(self) -> None:
+        if not self.has_dropped:
+            self.has_dropped = True
+            warn_of_drops(self.record.id)
 
     def mark_read(self, stream: str) -> None:
         if stream in self.call_streams and stream not in self.read_at:
@@ -61,6 +72,7 @@ class MemoryBackend(Backend):
         self._worker: str | None = None
         self._on_mail: Callable[[Mail], None] | None = None
         self._sweeper: asyncio.TimerHandle | None = None
+        self._added = 0
 
     async def start(self, worker: str, on_mail: Callable[[Mail], None]) -> None:
         self._worker, self._on_mail = worker, on_mail
@@ -97,7 +109,7 @@ class MemoryBackend(Backend):
         elif len(self._sessions) >= self.limits.sessions:
             raise limit_exceeded("sessions", self.limits.sessions)
         else:
-            self._sessions[record.id] = _Session(record, EventLog(self.limits, resumable=record.resumable))
+            self._sessions[record.id] = _Session(record, self.limits)
 
     async def get_session(self, session: str, *, touch: bool = False) -> SessionRecord | None:
         found, now = self._sessions.get(session), time.monotonic()
@@ -147,6 +159,7 @@ class MemoryBackend(Backend):
         if log is None or log.finished:
             return False
         log.append(event)
+        await self._pace()
         return True
 
     async def publish(self, broadcast: Broadcast) -> None:
@@ -157,23 +170,29 @@ class MemoryBackend(Backend):
             event = events.get(session.record.revision)
             if event and (levels is None or session.record.log_level in levels):
                 session.stream.append(event)
+        await self._pace()
 
     async def promise(self, session: str, stream: str, call: str, stand_in: bytes) -> None:
         # The stand-in is never needed: this backend dies with its worker.
         if (found := self._sessions.get(session)) is None:
             return
-        if found.log(stream) is None:
+        if (log := found.log(stream)) is None:
             self._trim(found, time.monotonic())
             if len(found.call_streams) >= self.limits.session_calls:
                 raise limit_exceeded("session_calls", self.limits.session_calls)
-            found.call_streams[stream] = EventLog(self.limits, resumable=True, on_read=partial(found.mark_read, stream))
-        found.promises[call] = None
+            log = found.call_streams[stream] = EventLog(
+                self.limits, resumable=True, on_drop=found.note_drop, on_read=partial(found.mark_read, stream)
+            )
+        if not log.finished:
+            found.promises[stream, call] = None
 
     async def settle(self, session: str, stream: str, call: str, response: bytes | None) -> None:
         found = self._sessions.get(session)
-        if found is None or call not in found.promises or (log := found.log(stream)) is None:
+        if found is None or (stream, call) not in found.promises:
             return
-        del found.promises[call]
+        del found.promises[stream, call]
+        if (log := found.log(stream)) is None or log.finished:
+            return
         if response is not None:
             log.append(Event(Kind.RESPONSE, response))
         if stream != SESSION_STREAM:
@@ -187,6 +206,11 @@ class MemoryBackend(Backend):
         if reader:
             self._sessions[session].unmark_read(stream)
         return reader
+
+    async def _pace(self) -> None:
+        self._added += 1
+        if self._added % BURST == 0:
+            await asyncio.sleep(0)
 
     def _log(self, session: str, stream: str) -> EventLog | None:
         found = self._sessions.get(session)
@@ -209,6 +233,9 @@ class MemoryBackend(Backend):
         if session.stream.has_reader:
             session.seen_at = now
         if now - session.seen_at <= self.limits.session_idle_timeout:
+            return False
+        if any(log.has_reader for log in session.call_streams.values()):
+            session.seen_at = now
             return False
         self._remove(session)
         return True

@@ -1,0 +1,195 @@
+"""One event loop's connections to Redis, and the judgement of whether Redis is there.
+
+A command is sent once: one that fails may or may not have run. Nothing here has a timeout by the wall clock, which
+would blame Redis for a busy event loop. An outage is a stretch in which the loop was free and no reply came at all.
+"""
+
+import asyncio
+import contextvars
+import logging
+import time
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+from redis.asyncio.connection import ConnectionPool, parse_url
+from redis.exceptions import NoScriptError, RedisError
+
+from duplex_mcp.protocol.errors import UNAVAILABLE, MCPError
+
+logger = logging.getLogger("duplex_mcp")
+T = TypeVar("T")
+Argument = bytes | str | int
+
+POOL_SIZE = 8  # the mailbox read, the heartbeat and the probe come on top: they must not queue
+TICK = 0.25
+PROBE_AFTER = 0.75
+OUTAGE_AFTER = 2.25
+COMMAND_TIMEOUT = 30.0  # for one connection that hangs while others are answered
+WARNING_INTERVAL = 10.0
+
+
+class UnavailableError(MCPError):
+    """Clients see the message. The reason is for the operator."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(UNAVAILABLE, "The server's shared state is unavailable; try again shortly")
+        self.reason = reason
+
+
+class Address:
+    """A Redis URL. It prints without its credentials."""
+
+    def __init__(self, url: str) -> None:
+        try:
+            parts, options = urlsplit(url), dict[str, Any](parse_url(url))
+            # An "@" further on means that a password was cut short, and part of it would pass for the host.
+            valid = parts.scheme == "unix" or "@" not in parts.path + parts.query + parts.fragment
+        except ValueError:  # its text may quote the password
+            valid = False
+        if not valid:
+            raise ValueError(
+                "A Redis URL looks like redis://[user:password@]host[:port][/db], rediss://... or unix:///path, "
+                "with any special characters of the password percent-encoded"
+            )
+        self._options = options
+
+    def __str__(self) -> str:
+        options = self._options
+        return str(options.get("path") or f"{options.get('host', 'localhost')}:{options.get('port', 6379)}")
+
+    def open_pool(self) -> ConnectionPool:
+        fixed = {"protocol": 2, "decode_responses": False, "socket_timeout": None, "socket_connect_timeout": None}
+        return ConnectionPool(**{**self._options, **fixed, "max_connections": None})
+
+    def describe(self, error: Exception) -> str:
+        text, password = str(error) or "no answer", self._options.get("password")
+        return text.replace(password, "***") if password else text
+
+
+class Link:
+    """It closes with its event loop, or when told to."""
+
+    def __init__(self, address: Address) -> None:
+        self.failures = 0
+        self.mail_order = asyncio.Lock()
+        self.broadcast_order = asyncio.Lock()
+        self._address = address
+        self._pool = address.open_pool()
+        self._slots = asyncio.Semaphore(POOL_SIZE)
+        self._waiting: dict[asyncio.Timeout, float] = {}  # commands under way, and for how long
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._heard = False
+        self._outage: str | None = None
+        self._warned_at = -WARNING_INTERVAL
+        self._watcher = asyncio.create_task(self._watch(), context=contextvars.Context())
+
+    @property
+    def closed(self) -> bool:
+        return self._watcher.done()
+
+    async def close(self) -> None:
+        """Let what is under way finish, for a moment, and disconnect."""
+        if self._tasks and not self._outage:
+            await asyncio.wait(self._tasks, timeout=1)
+        self._watcher.cancel()
+        await asyncio.wait([self._watcher])
+
+    async def execute(self, *command: Argument, reserved: bool = False) -> Any:
+        if reserved or self._outage:
+            return await self._execute_unless_down(command)
+        async with self._slots:
+            return await self._execute_unless_down(command)
+
+    async def complete(self, work: Coroutine[Any, Any, T]) -> T:
+        """Await work that goes on if the caller is cancelled, as stopping midway would lose wake-ups."""
+        task = self._spawn(work)
+        await asyncio.wait([task])
+        if task.cancelled():
+            raise UnavailableError("the backend was stopped")
+        return task.result()
+
+    def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._forget)
+        return task
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled():
+            task.exception()  # its caller may be gone, and a failure of Redis is logged already
+
+    async def _execute_unless_down(self, command: tuple[Argument, ...]) -> Any:
+        if self._outage:
+            raise UnavailableError(self._outage)
+        return await self._execute(command)
+
+    async def _execute(self, command: tuple[Argument, ...]) -> Any:
+        try:
+            async with asyncio.timeout(None) as timeout:
+                self._waiting[timeout] = 0.0
+                try:
+                    reply = await self._exchange(command)
+                finally:
+                    self._waiting.pop(timeout, None)
+        except NoScriptError:
+            raise
+        except (RedisError, OSError) as error:
+            reason = self._address.describe(error)
+        else:
+            self._heard, self._outage = True, None
+            return reply
+        self.failures += 1
+        if time.monotonic() - self._warned_at >= WARNING_INTERVAL:
+            self._warned_at = time.monotonic()
+            logger.warning("Redis at %s is unavailable: %s", self._address, reason)
+        raise UnavailableError(reason)
+
+    async def _exchange(self, command: tuple[Argument, ...]) -> Any:
+        connection = await self._pool.get_connection()  # type: ignore[no-untyped-call]
+        try:
+            await connection.send_command(*command)
+            return await connection.read_response()
+        except NoScriptError:
+            raise
+        except RedisError:  # such as READONLY after a failover, when the host's name may lead elsewhere
+            await connection.disconnect(nowait=True)
+            raise
+        finally:
+            await self._pool.release(connection)
+
+    async def _watch(self) -> None:
+        silence = 0.0
+        probe: asyncio.Task[Any] | None = None
+        try:
+            while True:
+                began = time.monotonic()
+                await asyncio.sleep(TICK)
+                # After a late tick, a reply may be waiting for the event loop.
+                step = TICK if time.monotonic() - began < 2 * TICK else TICK / 10
+                silence = silence + step if self._waiting and not self._heard else 0.0
+                self._heard = False
+                if silence >= OUTAGE_AFTER:
+                    self._outage, silence = "no answer", 0.0
+                    self._age_commands(COMMAND_TIMEOUT)
+                else:
+                    self._age_commands(step)
+                if (self._outage or silence >= PROBE_AFTER) and (probe is None or probe.done()):
+                    probe = self._spawn(self._execute(("PING",)))
+        finally:
+            self._outage = "the backend was stopped"
+            for task in self._tasks:
+                task.cancel()
+            with suppress(RedisError, OSError):
+                async with asyncio.timeout(1):
+                    await asyncio.gather(*self._tasks, return_exceptions=True)
+                    await self._pool.disconnect()
+
+    def _age_commands(self, seconds: float) -> None:
+        for timeout in list(self._waiting):
+            self._waiting[timeout] += seconds
+            if self._waiting[timeout] >= COMMAND_TIMEOUT:
+                del self._waiting[timeout]
+                timeout.reschedule(0)

@@ -1,0 +1,7 @@
+-- Run the operation, and mail its wake-ups. Those for the caller's own readers go back with the result.
+
+local result = operations[ARGV[2]](unpack(ARGV, 3))
+for worker, readers in pairs(wakes) do
+  if worker ~= me and is_alive(worker) then post(worker, 'wake', table.concat(readers, ' ')) end
+end
+return {result or false, table.concat(wakes[me] or {}, ' ')}

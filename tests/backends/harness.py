@@ -1,0 +1,98 @@
+"""Backends as workers, and readers that wait to be woken as a server's do."""
+
+import asyncio
+import secrets
+
+from duplex_mcp.backends import MemoryBackend
+from duplex_mcp.backends.base import SESSION_STREAM, Broadcast, Event, Kind, SessionRecord
+from duplex_mcp.backends.redis import RedisBackend
+from duplex_mcp.limits import Limits
+
+REVISION = "2025-11-25"
+PATIENCE = 15
+
+
+def event(data, kind=Kind.NOTICE):
+    return Event(kind, str(data).encode())
+
+
+def broadcast(data, kind=Kind.NOTICE, **audience):
+    return Broadcast(kind, {REVISION: str(data).encode()}, **audience)
+
+
+def texts(batch):
+    return [data.decode() for _, data in batch.events]
+
+
+async def new_session(backend, **fields):
+    record = SessionRecord(**{"revision": REVISION, **fields})
+    await backend.save_session(record)
+    return record.id
+
+
+async def eventually(check):
+    """For what gives no signal, such as a key's expiry."""
+    async with asyncio.timeout(PATIENCE):
+        while not await check():
+            await asyncio.sleep(0.02)
+
+
+class Listener:
+    @classmethod
+    async def attach(cls, backend, session, stream=SESSION_STREAM, after=None):
+        self = cls()
+        self.woken = asyncio.Event()
+        self.reader = await backend.attach(session, stream, after, self.woken.set)
+        return self if self.reader else None
+
+    async def take(self):
+        self.woken.clear()
+        return await self.reader.take()
+
+    async def next(self):
+        """The next batch that says anything. Only a wake-up makes it look again."""
+        async with asyncio.timeout(PATIENCE):
+            while True:
+                await self.woken.wait()
+                if any(batch := await self.take()):
+                    return batch
+
+    async def collect(self, count):
+        found = texts(await self.take())
+        while len(found) < count:
+            found += texts(await self.next())
+        return found
+
+
+class Cluster:
+    """Workers that share a namespace. Without a URL they are all the one memory backend."""
+
+    def __init__(self, url=None):
+        self.url = url
+        self.name = secrets.token_hex(4)
+        self.backends = []
+
+    def unstarted(self, **limits):
+        backend = RedisBackend(self.url) if self.url else MemoryBackend()
+        backend.bind(self.name, Limits(**limits))
+        self.backends.append(backend)
+        return backend
+
+    async def worker(self, **limits):
+        backend = self.unstarted(**limits)
+        backend.worker_id, backend.inbox = f"worker:{len(self.backends)}", asyncio.Queue()
+        await backend.start(backend.worker_id, backend.inbox.put_nowait)
+        return backend
+
+    async def pair(self, **limits):
+        first = await self.worker(**limits)
+        return first, await self.worker(**limits) if self.url else first
+
+    async def stop(self):
+        for backend in self.backends:
+            await backend.stop()
+
+
+async def receive(backend, count=1):
+    async with asyncio.timeout(PATIENCE):
+        return [await backend.inbox.get() for _ in range(count)]

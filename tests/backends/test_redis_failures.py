@@ -1,0 +1,177 @@
+"""Workers that die or stall, and a Redis that goes away."""
+
+import asyncio
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from duplex_mcp.backends.base import SESSION_STREAM, Batch
+from duplex_mcp.backends.redis.store import DEATH
+from duplex_mcp.protocol.errors import UNAVAILABLE, MCPError
+from tests.backends.harness import Listener, broadcast, event, eventually, new_session, receive, texts
+
+
+@pytest.fixture
+async def doomed(workers):
+    script = Path(__file__).with_name("doomed_worker.py")
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, script, workers.url, workers.name, stdout=asyncio.subprocess.PIPE
+    )
+    try:
+        assert await process.stdout.readline() == b"ready\n"
+        yield process
+    finally:
+        if process.returncode is None:
+            process.kill()
+        await process.communicate()
+
+
+async def recovery(*backends):
+    async def serving():
+        try:
+            return all([await backend.is_alive(backend.worker_id) for backend in backends])
+        except MCPError:
+            return False
+
+    await eventually(serving)
+
+
+@pytest.mark.parametrize("all_down", [False, True])
+async def test_a_killed_workers_promises_are_settled_and_its_sessions_removed(workers, doomed, stored, all_down):
+    survivor = None if all_down else await workers.worker()
+    doomed.kill()
+    await doomed.wait()
+    if all_down:
+        await asyncio.sleep(2)
+        survivor = await workers.worker()
+    listeners = [await Listener.attach(survivor, "lasting", stream) for stream in ("1", "120", SESSION_STREAM, "2")]
+    assert await listeners[0].next() == Batch([(1, b"lost 1")], ended=True)
+    assert await listeners[1].next() == Batch([(1, b"lost 120")], ended=True)
+    assert await listeners[2].next() == Batch([(1, b"lost")])
+    assert texts(await listeners[3].take()) == ["done"]
+    assert not await survivor.is_alive("doomed")
+
+    async def cleared():
+        return not stored.keys("*doomed*") and await survivor.get_session("tied") is None
+
+    await eventually(cleared)
+
+
+async def test_a_stalled_worker_rejoins(workers, doomed):
+    survivor = await workers.worker()
+    listener = await Listener.attach(survivor, "lasting", "1")
+    doomed.send_signal(signal.SIGSTOP)
+    assert texts(await listener.next()) == ["lost 1"]
+    doomed.send_signal(signal.SIGCONT)
+    await eventually(lambda: survivor.is_alive("doomed"))
+    await survivor.send("doomed", {"text": "welcome back"})
+    assert await doomed.stdout.readline() == b"welcome back\n"
+
+
+async def test_a_worker_that_stops_leaves_stand_ins(workers):
+    a, b = await workers.pair()
+    session = await new_session(a)
+    await a.promise(session, "1", "call", b"lost")
+    listener = await Listener.attach(b, session, "1")
+    await a.stop()
+    assert await listener.next() == Batch([(1, b"lost")], ended=True)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+async def test_an_outage_refuses_quickly_and_loses_nothing(workers, redis_server, frozen):
+    a, b = await workers.pair()
+    session, tied = await new_session(a), await new_session(b, resumable=False)
+    for stream in "12":
+        await a.promise(session, stream, "call", b"lost")
+    lasting, call = await Listener.attach(b, session), await Listener.attach(b, session, "1")
+    await a.append(session, SESSION_STREAM, event("before"))
+    await lasting.woken.wait()
+
+    redis_server.pause() if frozen else redis_server.stop(keep_data=True)
+    operations = [lasting.take(), a.settle(session, "1", "call", b"done"), a.get("key"), a.send("nobody", {})]
+    operations += [a.publish(broadcast("x", uri="app://none")), *(a.get_session(session) for _ in range(50))]
+    assert {error.code for error in await asyncio.gather(*operations, return_exceptions=True)} == {UNAVAILABLE}
+    with pytest.raises(MCPError):
+        await asyncio.wait_for(a.get_session(session), 1)
+    await asyncio.sleep(DEATH + 0.5 - 2 * frozen)
+    redis_server.resume() if frozen else redis_server.start()
+
+    assert await lasting.next() == Batch([(1, b"before")])
+    assert await call.next() == Batch([(1, b"done")], ended=True)
+    await recovery(a, b)
+    await asyncio.sleep(1)  # time for a wrong reaping
+    assert await a.get_session(tied)
+    assert await (await Listener.attach(b, session, "2")).take() == Batch([])
+
+
+async def test_redis_coming_back_empty_ends_readers_and_the_secret_is_agreed_again(workers, redis_server):
+    a, b = await workers.pair()
+    listener = await Listener.attach(a, await new_session(a))
+    await a.send(b.worker_id, {"number": 1})
+    await receive(b)
+    redis_server.restart()
+    newcomer = await workers.worker()
+    assert (await listener.next()).ended
+    await recovery(a, b)
+
+    async def agreed():
+        return await a.secret() == await b.secret() == await newcomer.secret()
+
+    await eventually(agreed)
+    await a.send(b.worker_id, {"number": 2})
+    assert await receive(b) == [{"number": 2}]
+
+
+async def test_cut_connections_lose_double_and_reorder_nothing(workers, stored):
+    a, b = await workers.pair()
+    session = await new_session(a)
+    reading = await Listener.attach(b, session)
+    for number in range(100):
+        await a.send(b.worker_id, {"number": number})
+        await a.append(session, SESSION_STREAM, event(number))
+        if number % 20 == 10:
+            stored.client_kill_filter(_type="normal", skipme=True)
+            await asyncio.sleep(0.05)
+    assert await reading.collect(100) == [str(number) for number in range(100)]
+    await a.send(b.worker_id, {"number": 100})
+    assert await receive(b, 101) == [{"number": number} for number in range(101)]
+
+
+@pytest.mark.parametrize("reconnects", [False, True])
+async def test_a_cancelled_take_loses_nothing(workers, reconnects):
+    a = await workers.worker(buffer_messages=1)
+    session = await new_session(a)
+    for number in (1, 2):
+        await a.append(session, SESSION_STREAM, event(number))
+    listener = await Listener.attach(a, session)
+    taking = asyncio.create_task(listener.take())
+    await asyncio.sleep(0)
+    taking.cancel()
+    await a.get_session(session)
+    if reconnects:
+        await listener.reader.close()
+        listener = await Listener.attach(a, session)
+    assert await listener.take() == Batch([(2, b"2")], missed=1)
+
+
+async def test_a_slow_event_loop_and_a_queue_are_no_outage(workers):
+    a = await workers.worker()
+    session = await new_session(a)
+    queue = asyncio.gather(*(a.get_session(session) for _ in range(3000)))
+    for pause in (0, 0, 0, 3, 0.6):
+        await asyncio.sleep(0)
+        time.sleep(pause)
+    assert all(await queue)
+
+
+async def test_a_full_redis_is_unavailable(workers, stored):
+    a = await workers.worker()
+    stored.config_set("maxmemory", 1)
+    with pytest.raises(MCPError) as refusal:
+        await new_session(a)
+    assert refusal.value.code == UNAVAILABLE
+    stored.config_set("maxmemory", 0)
+    assert await a.list_sessions() == []
