@@ -15,7 +15,7 @@ def flatten(definitions: Definitions) -> Definitions:
 
 def _flatten(schema: Schema, definitions: Definitions) -> Schema:
     if "allOf" in schema:
-        parts = [_flatten(definitions.get(target(part), part), definitions) for part in schema["allOf"]]
+        parts = [_flatten(definitions.get(target(part)) or part, definitions) for part in schema["allOf"]]
         parts = [_either(part["anyOf"]) if "anyOf" in part else part for part in parts]
         return _model(
             {key: field for part in parts for key, field in part.get("properties", {}).items()},

@@ -73,9 +73,9 @@ def apply_patches(patches: list[dict[str, Any]], sources: list[tuple[str, Defini
 
 def _replace(node: Any, path: list[str], expected: Any, value: Any) -> bool:
     try:
-        key = int(path[0]) if isinstance(node, list) else path[0]
+        key: Any = int(path[0]) if path[0].isdigit() else path[0]
         found = node[key]
-    except (LookupError, ValueError):
+    except (LookupError, TypeError):
         return False
     if path[1:]:
         return _replace(found, path[1:], expected, value)

@@ -29,12 +29,13 @@ class Model(BaseModel):
         keys, required, any_json = _layout(type(self))
         extra = self.__pydantic_extra__
         data: dict[str, Any] = to_wire(extra) if extra else {}
-        for name, value in self.__dict__.items():
-            if value is not None:
-                data[keys[name]] = value if type(value) in _SCALARS else to_wire(value)
+        values = self.__dict__
+        for name, key in keys.items():
+            if (value := values.get(name)) is not None:
+                data[key] = value if type(value) in _SCALARS else to_wire(value)
             # pydantic counts an extra key as set too, even one that is spelled like a field.
             elif name in required or (name in any_json and name in self.model_fields_set and name not in (extra or ())):
-                data[keys[name]] = None
+                data[key] = None
         return data
 
 

@@ -66,7 +66,9 @@ class ClientMethods(ABC):
         timeout: float | None = None,
         on_progress: ProgressCallback | None = None,
     ) -> DiscoverResult:
-        """Sends `server/discover` in 2026-07-28 and later.
+        """Get the server's revisions and capabilities.
+
+        Sends `server/discover` in 2026-07-28 and later.
 
         https://modelcontextprotocol.io/specification/2026-07-28/server/discover
         """
@@ -82,7 +84,9 @@ class ClientMethods(ABC):
         timeout: float | None = None,
         on_progress: ProgressCallback | None = None,
     ) -> EmptyResult:
-        """Sends `ping` in 2024-11-05 to 2025-11-25.
+        """Check that the peer still answers.
+
+        Sends `ping` in 2024-11-05 to 2025-11-25.
 
         https://modelcontextprotocol.io/specification/2025-11-25/basic/utilities/ping
         """
@@ -100,7 +104,9 @@ class ClientMethods(ABC):
         total: float | None = None,
         meta: NotificationMetaObject | Mapping[str, Any] | None = None,
     ) -> None:
-        """Sends `notifications/progress` in 2024-11-05 to 2025-11-25.
+        """Report progress on the request that carried this token.
+
+        Sends `notifications/progress` in 2024-11-05 to 2025-11-25.
 
         https://modelcontextprotocol.io/specification/2026-07-28/basic/patterns/progress
         """
@@ -121,7 +127,9 @@ class ClientMethods(ABC):
         timeout: float | None = None,
         on_progress: ProgressCallback | None = None,
     ) -> ListToolsResult:
-        """Sends `tools/list` in every revision. Needs the server's capability `tools`.
+        """Get one page of the server's tools.
+
+        Sends `tools/list` in every revision. Needs the server's capability `tools`.
 
         https://modelcontextprotocol.io/specification/2026-07-28/server/tools
         """
@@ -141,7 +149,9 @@ class ClientMethods(ABC):
         timeout: float | None = None,
         on_progress: ProgressCallback | None = None,
     ) -> CallToolResult:
-        """Sends `tools/call` in every revision. Needs the server's capability `tools`.
+        """Run a tool.
+
+        Sends `tools/call` in every revision. Needs the server's capability `tools`.
 
         https://modelcontextprotocol.io/specification/2026-07-28/server/tools
         """
@@ -160,7 +170,9 @@ class ClientMethods(ABC):
         timeout: float | None = None,
         on_progress: ProgressCallback | None = None,
     ) -> ListResourcesResult:
-        """Sends `resources/list` in every revision. Needs the server's capability `resources`.
+        """Get one page of the server's resources.
+
+        Sends `resources/list` in every revision. Needs the server's capability `resources`.
 
         https://modelcontextprotocol.io/specification/2026-07-28/server/resources
         """
@@ -181,7 +193,9 @@ class ClientMethods(ABC):
         timeout: float | None = None,
         on_progress: ProgressCallback | None = None,
     ) -> ListResourceTemplatesResult:
-        """Sends `resources/templates/list` in every revision. Needs the server's capability `resources`.
+        """Get one page of the server's resource templates.
+
+        Sends `resources/templates/list` in every revision. Needs the server's capability `resources`.
 
         https://modelcontextprotocol.io/specification/2026-07-28/server/resources
         """
@@ -202,7 +216,9 @@ class ClientMethods(ABC):
         timeout: float | None = None,
         on_progress: ProgressCallback | None = None,
     ) -> ReadResourceResult:
-        """Sends `resources/read` in every revision. Needs the server's capability `resources`.
+        """Get a resource's contents.
+
+        Sends `resources/read` in every revision. Needs the server's capability `resources`.
 
         https://modelcontextprotocol.io/specification/2026-07-28/server/resources
         """
@@ -221,7 +237,9 @@ class ClientMethods(ABC):
         timeout: float | None = None,
         on_progress: ProgressCallback | None = None,
     ) -> EmptyResult:
-        """Sends `resources/subscribe` in 2024-11-05 to 2025-11-25. Needs the server's capability
+        """Start hearing of changes to a resource.
+
+        Sends `resources/subscribe` in 2024-11-05 to 2025-11-25. Needs the server's capability
         `resources.subscribe`.
 
         https://modelcontextprotocol.io/specification/2025-11-25/server/resources
@@ -239,7 +257,9 @@ class ClientMethods(ABC):
         timeout: float | None = None,
         on_progress: ProgressCallback | None = None,
     ) -> EmptyResult:
-        """Sends `resources/unsubscribe` in 2024-11-05 to 2025-11-25. Needs the server's capability
+        """Stop hearing of changes to a resource.
+
+        Sends `resources/unsubscribe` in 2024-11-05 to 2025-11-25. Needs the server's capability
         `resources.subscribe`.
 
         https://modelcontextprotocol.io/specification/2025-11-25/server/resources
@@ -259,7 +279,9 @@ class ClientMethods(ABC):
         timeout: float | None = None,
         on_progress: ProgressCallback | None = None,
     ) -> ListPromptsResult:
-        """Sends `prompts/list` in every revision. Needs the server's capability `prompts`.
+        """Get one page of the server's prompts.
+
+        Sends `prompts/list` in every revision. Needs the server's capability `prompts`.
 
         https://modelcontextprotocol.io/specification/2026-07-28/server/prompts
         """
@@ -279,7 +301,9 @@ class ClientMethods(ABC):
         timeout: float | None = None,
         on_progress: ProgressCallback | None = None,
     ) -> GetPromptResult:
-        """Sends `prompts/get` in every revision. Needs the server's capability `prompts`.
+        """Get a prompt's messages for these arguments.
+
+        Sends `prompts/get` in every revision. Needs the server's capability `prompts`.
 
         https://modelcontextprotocol.io/specification/2026-07-28/server/prompts
         """
@@ -300,7 +324,9 @@ class ClientMethods(ABC):
         timeout: float | None = None,
         on_progress: ProgressCallback | None = None,
     ) -> CompleteResult:
-        """Sends `completion/complete` in every revision. Needs the server's capability `completions`.
+        """Get suggestions for an argument of a prompt or a resource template.
+
+        Sends `completion/complete` in every revision. Needs the server's capability `completions`.
 
         https://modelcontextprotocol.io/specification/2026-07-28/server/utilities/completion
         """
@@ -321,7 +347,9 @@ class ClientMethods(ABC):
         timeout: float | None = None,
         on_progress: ProgressCallback | None = None,
     ) -> EmptyResult:
-        """Sends `logging/setLevel` in 2024-11-05 to 2025-11-25. Needs the server's capability `logging`.
+        """Choose the least severe log messages to receive.
+
+        Sends `logging/setLevel` in 2024-11-05 to 2025-11-25. Needs the server's capability `logging`.
 
         https://modelcontextprotocol.io/specification/2025-11-25/server/utilities/logging
         """
@@ -335,7 +363,9 @@ class ClientMethods(ABC):
         *,
         meta: NotificationMetaObject | Mapping[str, Any] | None = None,
     ) -> None:
-        """Sends `notifications/roots/list_changed` in 2024-11-05 to 2025-11-25. Needs the client's capability
+        """Say that the roots have changed.
+
+        Sends `notifications/roots/list_changed` in 2024-11-05 to 2025-11-25. Needs the client's capability
         `roots.listChanged`.
 
         https://modelcontextprotocol.io/specification/2025-11-25/client/roots
@@ -374,7 +404,9 @@ class SessionMethods(ABC):
         timeout: float | None = None,
         key: str | None = None,
     ) -> EmptyResult:
-        """Sends `ping` in 2024-11-05 to 2025-11-25.
+        """Check that the peer still answers.
+
+        Sends `ping` in 2024-11-05 to 2025-11-25.
 
         https://modelcontextprotocol.io/specification/2025-11-25/basic/utilities/ping
         """
@@ -392,7 +424,9 @@ class SessionMethods(ABC):
         total: float | None = None,
         meta: NotificationMetaObject | Mapping[str, Any] | None = None,
     ) -> None:
-        """Sends `notifications/progress` in every revision.
+        """Report progress on the request that carried this token.
+
+        Sends `notifications/progress` in every revision.
 
         https://modelcontextprotocol.io/specification/2026-07-28/basic/patterns/progress
         """
@@ -410,7 +444,9 @@ class SessionMethods(ABC):
         *,
         meta: NotificationMetaObject | Mapping[str, Any] | None = None,
     ) -> None:
-        """Sends `notifications/tools/list_changed` in every revision. Needs the server's capability
+        """Say that the list of tools has changed.
+
+        Sends `notifications/tools/list_changed` in every revision. Needs the server's capability
         `tools.listChanged`.
 
         https://modelcontextprotocol.io/specification/2026-07-28/server/tools
@@ -426,7 +462,9 @@ class SessionMethods(ABC):
         *,
         meta: NotificationMetaObject | Mapping[str, Any] | None = None,
     ) -> None:
-        """Sends `notifications/resources/updated` in every revision. Needs the server's capability
+        """Say that a resource has changed.
+
+        Sends `notifications/resources/updated` in every revision. Needs the server's capability
         `resources.subscribe`.
 
         https://modelcontextprotocol.io/specification/2026-07-28/server/resources
@@ -441,7 +479,9 @@ class SessionMethods(ABC):
         *,
         meta: NotificationMetaObject | Mapping[str, Any] | None = None,
     ) -> None:
-        """Sends `notifications/resources/list_changed` in every revision. Needs the server's capability
+        """Say that the list of resources has changed.
+
+        Sends `notifications/resources/list_changed` in every revision. Needs the server's capability
         `resources.listChanged`.
 
         https://modelcontextprotocol.io/specification/2026-07-28/server/resources
@@ -456,7 +496,9 @@ class SessionMethods(ABC):
         *,
         meta: NotificationMetaObject | Mapping[str, Any] | None = None,
     ) -> None:
-        """Sends `notifications/prompts/list_changed` in every revision. Needs the server's capability
+        """Say that the list of prompts has changed.
+
+        Sends `notifications/prompts/list_changed` in every revision. Needs the server's capability
         `prompts.listChanged`.
 
         https://modelcontextprotocol.io/specification/2026-07-28/server/prompts
@@ -474,7 +516,9 @@ class SessionMethods(ABC):
         logger: str | None = None,
         meta: NotificationMetaObject | Mapping[str, Any] | None = None,
     ) -> None:
-        """Sends `notifications/message` in every revision. Needs the server's capability `logging`.
+        """Send a log message, whose data is any JSON value.
+
+        Sends `notifications/message` in every revision. Needs the server's capability `logging`.
 
         https://modelcontextprotocol.io/specification/2026-07-28/server/utilities/logging
         """
@@ -502,7 +546,9 @@ class SessionMethods(ABC):
         timeout: float | None = None,
         key: str | None = None,
     ) -> CreateMessageResult:
-        """Sends `sampling/createMessage` in every revision. Needs the client's capability `sampling`.
+        """Have the client's model continue a conversation.
+
+        Sends `sampling/createMessage` in every revision. Needs the client's capability `sampling`.
 
         https://modelcontextprotocol.io/specification/2026-07-28/client/sampling
         """
@@ -561,7 +607,9 @@ class SessionMethods(ABC):
         timeout: float | None = None,
         key: str | None = None,
     ) -> ElicitResult:
-        """Sends `elicitation/create` in 2025-06-18 and later. Needs the client's capability `elicitation`.
+        """Ask the user to fill in a form (`requested_schema`) or to visit a page (`url`).
+
+        Sends `elicitation/create` in 2025-06-18 and later. Needs the client's capability `elicitation`.
 
         https://modelcontextprotocol.io/specification/2026-07-28/client/elicitation
         """
@@ -586,7 +634,9 @@ class SessionMethods(ABC):
         *,
         meta: Mapping[str, Any] | None = None,
     ) -> None:
-        """Sends `notifications/elicitation/complete` in 2025-11-25. Needs the client's capability `elicitation.url`.
+        """Say that the user has finished at an elicitation's URL.
+
+        Sends `notifications/elicitation/complete` in 2025-11-25. Needs the client's capability `elicitation.url`.
 
         https://modelcontextprotocol.io/specification/2025-11-25/client/elicitation
         """
@@ -602,7 +652,9 @@ class SessionMethods(ABC):
         timeout: float | None = None,
         key: str | None = None,
     ) -> ListRootsResult:
-        """Sends `roots/list` in every revision. Needs the client's capability `roots`.
+        """Get the folders and files that the client lets the server work in.
+
+        Sends `roots/list` in every revision. Needs the client's capability `roots`.
 
         https://modelcontextprotocol.io/specification/2026-07-28/client/roots
         """

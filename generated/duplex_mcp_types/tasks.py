@@ -78,7 +78,10 @@ class CancelTaskResult(Model):
 
 
 class CancelledTask(Model):
-    """In 2026-07-28 and later."""
+    """A task that was cancelled.
+
+    In 2026-07-28 and later.
+    """
 
     created_at: Annotated[str, Field(alias="createdAt")]
     last_updated_at: Annotated[str, Field(alias="lastUpdatedAt")]
@@ -90,7 +93,10 @@ class CancelledTask(Model):
 
 
 class CompletedTask(Model):
-    """In 2026-07-28 and later."""
+    """A task that has its result.
+
+    In 2026-07-28 and later.
+    """
 
     created_at: Annotated[str, Field(alias="createdAt")]
     last_updated_at: Annotated[str, Field(alias="lastUpdatedAt")]
@@ -103,7 +109,10 @@ class CompletedTask(Model):
 
 
 class CreateTaskResult(Model):
-    """In 2026-07-28 and later."""
+    """The answer to a request that goes on as a task.
+
+    In 2026-07-28 and later.
+    """
 
     created_at: Annotated[str, Field(alias="createdAt")]
     last_updated_at: Annotated[str, Field(alias="lastUpdatedAt")]
@@ -117,7 +126,10 @@ class CreateTaskResult(Model):
 
 
 class FailedTask(Model):
-    """In 2026-07-28 and later."""
+    """A task that ended in a JSON-RPC error.
+
+    In 2026-07-28 and later.
+    """
 
     created_at: Annotated[str, Field(alias="createdAt")]
     error: Error
@@ -130,7 +142,10 @@ class FailedTask(Model):
 
 
 class InputRequiredTask(Model):
-    """In 2026-07-28 and later."""
+    """A task that waits for the client's answers.
+
+    In 2026-07-28 and later.
+    """
 
     created_at: Annotated[str, Field(alias="createdAt")]
     input_requests: Annotated[InputRequests, Field(alias="inputRequests")]
@@ -143,7 +158,10 @@ class InputRequiredTask(Model):
 
 
 class WorkingTask(Model):
-    """In 2026-07-28 and later."""
+    """A task that is running.
+
+    In 2026-07-28 and later.
+    """
 
     created_at: Annotated[str, Field(alias="createdAt")]
     last_updated_at: Annotated[str, Field(alias="lastUpdatedAt")]
@@ -157,7 +175,10 @@ class WorkingTask(Model):
 DetailedTask: TypeAlias = Annotated[
     WorkingTask | InputRequiredTask | CompletedTask | FailedTask | CancelledTask, Field(discriminator="status")
 ]
-"""In 2026-07-28 and later."""
+"""A task, with whatever its status brings.
+
+In 2026-07-28 and later.
+"""
 
 
 class GetTaskRequestParams(Model):
@@ -183,7 +204,7 @@ class GetTaskRequest(Model):
 
 
 class GetTaskResult(Model):
-    """The result of `tasks/get`.
+    """A task's state. Its status says which of `input_requests`, `result` and `error` it has.
 
     In 2026-07-28 and later.
     """
@@ -203,7 +224,10 @@ class GetTaskResult(Model):
 
 
 class Task(Model):
-    """In 2026-07-28 and later."""
+    """What every task has, whatever its status.
+
+    In 2026-07-28 and later.
+    """
 
     created_at: Annotated[str, Field(alias="createdAt")]
     last_updated_at: Annotated[str, Field(alias="lastUpdatedAt")]
@@ -215,7 +239,10 @@ class Task(Model):
 
 
 TaskStatus: TypeAlias = Literal["working", "input_required", "completed", "failed", "cancelled"]
-"""In 2026-07-28 and later."""
+"""Where a task stands.
+
+In 2026-07-28 and later.
+"""
 
 
 class TaskStatusNotificationParams(Model):
@@ -249,19 +276,28 @@ class TaskStatusNotification(Model):
 
 
 class TaskSubscriptionAcknowledgedNotifications(Model):
-    """In 2026-07-28 and later."""
+    """The tasks that a server agreed to report on a listen stream.
+
+    In 2026-07-28 and later.
+    """
 
     task_ids: Annotated[list[str] | None, Field(alias="taskIds")] = None
 
 
 class TaskSubscriptionNotifications(Model):
-    """In 2026-07-28 and later."""
+    """The tasks that a client wants to hear of on a listen stream.
+
+    In 2026-07-28 and later.
+    """
 
     task_ids: Annotated[list[str] | None, Field(alias="taskIds")] = None
 
 
 TasksExtensionCapability: TypeAlias = dict[str, Any]
-"""In 2026-07-28 and later."""
+"""The extension's settings, of which there are none.
+
+In 2026-07-28 and later.
+"""
 
 
 class UpdateTaskRequestParams(Model):

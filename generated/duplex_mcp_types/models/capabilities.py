@@ -10,26 +10,38 @@ from duplex_mcp_types.models.common import JSONObject
 
 
 class ElicitationTasksCapability(Model):
-    """In 2025-11-25."""
+    """Support for elicitation as an experimental task.
+
+    In 2025-11-25.
+    """
 
     create: dict[str, Any] | None = None
 
 
 class SamplingTasksCapability(Model):
-    """In 2025-11-25."""
+    """Support for sampling as an experimental task.
+
+    In 2025-11-25.
+    """
 
     create_message: Annotated[dict[str, Any] | None, Field(alias="createMessage")] = None
 
 
 class ClientTaskRequestsCapability(Model):
-    """In 2025-11-25."""
+    """The requests that a client can run as experimental tasks.
+
+    In 2025-11-25.
+    """
 
     elicitation: ElicitationTasksCapability | None = None
     sampling: SamplingTasksCapability | None = None
 
 
 class ClientTasksCapability(Model):
-    """In 2025-11-25."""
+    """A client's support for experimental tasks.
+
+    In 2025-11-25.
+    """
 
     cancel: dict[str, Any] | None = None
     list: dict[str, Any] | None = None
@@ -37,7 +49,10 @@ class ClientTasksCapability(Model):
 
 
 class ElicitationCapability(Model):
-    """In 2025-06-18 and later."""
+    """The ways in which a client can ask its user. Empty means forms.
+
+    In 2025-06-18 and later.
+    """
 
     form: JSONObject | None = None
     """In 2025-11-25 and later."""
@@ -46,14 +61,14 @@ class ElicitationCapability(Model):
 
 
 class RootsCapability(Model):
-    """In every revision."""
+    """A client's support for roots."""
 
     list_changed: Annotated[bool | None, Field(alias="listChanged")] = None
     """In 2024-11-05 to 2025-11-25."""
 
 
 class SamplingCapability(Model):
-    """In every revision."""
+    """A client's support for sampling."""
 
     context: JSONObject | None = None
     """In 2025-11-25 and later."""
@@ -62,7 +77,7 @@ class SamplingCapability(Model):
 
 
 class ClientCapabilities(Model):
-    """In every revision."""
+    """What a client can do."""
 
     elicitation: ElicitationCapability | None = None
     """In 2025-06-18 and later."""
@@ -76,32 +91,41 @@ class ClientCapabilities(Model):
 
 
 class PromptsCapability(Model):
-    """In every revision."""
+    """A server's support for prompts."""
 
     list_changed: Annotated[bool | None, Field(alias="listChanged")] = None
 
 
 class ResourcesCapability(Model):
-    """In every revision."""
+    """A server's support for resources."""
 
     list_changed: Annotated[bool | None, Field(alias="listChanged")] = None
     subscribe: bool | None = None
 
 
 class ToolTasksCapability(Model):
-    """In 2025-11-25."""
+    """Support for tool calls as experimental tasks.
+
+    In 2025-11-25.
+    """
 
     call: dict[str, Any] | None = None
 
 
 class ServerTaskRequestsCapability(Model):
-    """In 2025-11-25."""
+    """The requests that a server can run as experimental tasks.
+
+    In 2025-11-25.
+    """
 
     tools: ToolTasksCapability | None = None
 
 
 class ServerTasksCapability(Model):
-    """In 2025-11-25."""
+    """A server's support for experimental tasks.
+
+    In 2025-11-25.
+    """
 
     cancel: dict[str, Any] | None = None
     list: dict[str, Any] | None = None
@@ -109,13 +133,13 @@ class ServerTasksCapability(Model):
 
 
 class ToolsCapability(Model):
-    """In every revision."""
+    """A server's support for tools."""
 
     list_changed: Annotated[bool | None, Field(alias="listChanged")] = None
 
 
 class ServerCapabilities(Model):
-    """In every revision."""
+    """What a server offers."""
 
     completions: JSONObject | None = None
     """In 2025-03-26 and later."""

@@ -9,11 +9,11 @@ from pydantic import Field, StrictInt
 from duplex_mcp_types.base import Model
 
 Role: TypeAlias = Literal["assistant", "user"]
-"""In every revision."""
+"""Who speaks in a conversation."""
 
 
 class Annotations(Model):
-    """In every revision."""
+    """Hints on who a piece of content is for, and how much it matters."""
 
     audience: list[Role] | None = None
     last_modified: Annotated[str | None, Field(alias="lastModified")] = None
@@ -22,18 +22,27 @@ class Annotations(Model):
 
 
 MetaObject: TypeAlias = dict[str, Any]
-"""In 2026-07-28 and later."""
+"""Free metadata, under `_meta`.
+
+In 2026-07-28 and later.
+"""
 
 
 class BaseMetadata(Model):
-    """In 2025-06-18 and later."""
+    """A name for programs, and a title for people.
+
+    In 2025-06-18 and later.
+    """
 
     name: str
     title: str | None = None
 
 
 class Icon(Model):
-    """In 2025-11-25 and later."""
+    """An image that a user interface can show beside a name.
+
+    In 2025-11-25 and later.
+    """
 
     src: str
     mime_type: Annotated[str | None, Field(alias="mimeType")] = None
@@ -42,7 +51,7 @@ class Icon(Model):
 
 
 class Implementation(Model):
-    """In every revision."""
+    """The name and version of a client or a server."""
 
     name: str
     version: str
@@ -57,11 +66,17 @@ class Implementation(Model):
 
 
 JSONValue: TypeAlias = Any
-"""In 2026-07-28 and later."""
+"""Anything that JSON can express.
+
+In 2026-07-28 and later.
+"""
 
 
 JSONObject: TypeAlias = dict[str, JSONValue]
-"""In 2026-07-28 and later."""
+"""A dict of JSON values.
+
+In 2026-07-28 and later.
+"""
 
 
 LoggingLevelName: TypeAlias = Literal["debug", "info", "notice", "warning", "error", "critical", "alert", "emergency"]
@@ -94,25 +109,34 @@ _SEVERITY = {level: severity for severity, level in enumerate(LoggingLevel)}
 
 
 ProgressToken: TypeAlias = str | StrictInt
-"""In every revision."""
+"""Ties progress notifications to the request that asked for them."""
 
 
 class TaskMetadata(Model):
-    """In 2025-11-25."""
+    """Asks for a request to run as an experimental task.
+
+    In 2025-11-25.
+    """
 
     ttl: int | None = None
 
 
 RequestId: TypeAlias = str | StrictInt
-"""In every revision."""
+"""Ties a response to its request."""
 
 
 TaskStatus: TypeAlias = Literal["cancelled", "completed", "failed", "input_required", "working"]
-"""In 2025-11-25."""
+"""Where an experimental task stands.
+
+In 2025-11-25.
+"""
 
 
 class Task(Model):
-    """In 2025-11-25."""
+    """The state of an experimental task. The tasks extension has its own, in `duplex_mcp_types.tasks`.
+
+    In 2025-11-25.
+    """
 
     created_at: Annotated[str, Field(alias="createdAt")]
     last_updated_at: Annotated[str, Field(alias="lastUpdatedAt")]
@@ -124,24 +148,36 @@ class Task(Model):
 
 
 Cursor: TypeAlias = str
-"""In every revision."""
+"""An opaque position in a paged list."""
 
 
 class Icons(Model):
-    """In 2025-11-25 and later."""
+    """Something that can have icons.
+
+    In 2025-11-25 and later.
+    """
 
     icons: list[Icon] | None = None
 
 
 JSONArray: TypeAlias = list[JSONValue]
-"""In 2026-07-28 and later."""
+"""A list of JSON values.
+
+In 2026-07-28 and later.
+"""
 
 
 class RelatedTaskMetadata(Model):
-    """In 2025-11-25."""
+    """Names the experimental task that a message belongs to.
+
+    In 2025-11-25.
+    """
 
     task_id: Annotated[str, Field(alias="taskId")]
 
 
 ResultType: TypeAlias = str
-"""In 2026-07-28 and later."""
+"""Tells a final result from an interim one.
+
+In 2026-07-28 and later.
+"""

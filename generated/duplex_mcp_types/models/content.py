@@ -10,7 +10,10 @@ from duplex_mcp_types.models.common import Annotations, Icon, MetaObject
 
 
 class AudioContent(Model):
-    """In 2025-03-26 and later."""
+    """A sound clip, in base64.
+
+    In 2025-03-26 and later.
+    """
 
     data: str
     mime_type: Annotated[str, Field(alias="mimeType")]
@@ -21,7 +24,7 @@ class AudioContent(Model):
 
 
 class BlobResourceContents(Model):
-    """In every revision."""
+    """A resource's bytes, in base64."""
 
     blob: str
     uri: str
@@ -31,7 +34,7 @@ class BlobResourceContents(Model):
 
 
 class ImageContent(Model):
-    """In every revision."""
+    """An image, in base64."""
 
     data: str
     mime_type: Annotated[str, Field(alias="mimeType")]
@@ -42,7 +45,7 @@ class ImageContent(Model):
 
 
 class TextContent(Model):
-    """In every revision."""
+    """Plain text."""
 
     text: str
     type: Literal["text"] = "text"
@@ -52,7 +55,7 @@ class TextContent(Model):
 
 
 class TextResourceContents(Model):
-    """In every revision."""
+    """A resource's text."""
 
     text: str
     uri: str
@@ -62,7 +65,7 @@ class TextResourceContents(Model):
 
 
 class EmbeddedResource(Model):
-    """In every revision."""
+    """A resource's contents, carried inside a message."""
 
     resource: TextResourceContents | BlobResourceContents
     type: Literal["resource"] = "resource"
@@ -72,7 +75,10 @@ class EmbeddedResource(Model):
 
 
 class ResourceLink(Model):
-    """In 2025-06-18 and later."""
+    """Points to a resource without carrying its contents.
+
+    In 2025-06-18 and later.
+    """
 
     name: str
     type: Literal["resource_link"] = "resource_link"
@@ -90,11 +96,17 @@ class ResourceLink(Model):
 ContentBlock: TypeAlias = Annotated[
     TextContent | ImageContent | AudioContent | ResourceLink | EmbeddedResource, Field(discriminator="type")
 ]
-"""In 2025-06-18 and later."""
+"""One piece of a tool's result or of a prompt.
+
+In 2025-06-18 and later.
+"""
 
 
 class ToolResultContent(Model):
-    """In 2025-11-25 and later."""
+    """The outcome of a tool use, given back to a sampled model.
+
+    In 2025-11-25 and later.
+    """
 
     content: list[ContentBlock]
     tool_use_id: Annotated[str, Field(alias="toolUseId")]
@@ -105,7 +117,10 @@ class ToolResultContent(Model):
 
 
 class ToolUseContent(Model):
-    """In 2025-11-25 and later."""
+    """A sampled model's wish to call a tool.
+
+    In 2025-11-25 and later.
+    """
 
     id: str
     input: dict[str, Any]
@@ -117,11 +132,14 @@ class ToolUseContent(Model):
 SamplingMessageContentBlock: TypeAlias = Annotated[
     TextContent | ImageContent | AudioContent | ToolUseContent | ToolResultContent, Field(discriminator="type")
 ]
-"""In 2025-11-25 and later."""
+"""One piece of a sampling message.
+
+In 2025-11-25 and later.
+"""
 
 
 class ResourceContents(Model):
-    """In every revision."""
+    """What text and binary contents have in common."""
 
     uri: str
     mime_type: Annotated[str | None, Field(alias="mimeType")] = None

@@ -11,7 +11,10 @@ from duplex_mcp_types.models.content import ContentBlock
 
 
 class ToolAnnotations(Model):
-    """In 2025-03-26 and later."""
+    """A server's own claims about how a tool behaves. They prove nothing.
+
+    In 2025-03-26 and later.
+    """
 
     destructive_hint: Annotated[bool | None, Field(alias="destructiveHint")] = None
     idempotent_hint: Annotated[bool | None, Field(alias="idempotentHint")] = None
@@ -21,13 +24,16 @@ class ToolAnnotations(Model):
 
 
 class ToolExecution(Model):
-    """In 2025-11-25."""
+    """Whether a tool can run as an experimental task.
+
+    In 2025-11-25.
+    """
 
     task_support: Annotated[Literal["forbidden", "optional", "required"] | None, Field(alias="taskSupport")] = None
 
 
 class Tool(Model):
-    """In every revision."""
+    """A function that a model can call."""
 
     input_schema: Annotated[dict[str, Any], Field(alias="inputSchema")]
     name: str
@@ -47,7 +53,7 @@ class Tool(Model):
 
 
 class PromptReference(Model):
-    """In every revision."""
+    """Names the prompt whose argument is to be completed."""
 
     name: str
     type: Literal["ref/prompt"] = "ref/prompt"
@@ -56,21 +62,21 @@ class PromptReference(Model):
 
 
 class ResourceTemplateReference(Model):
-    """In every revision."""
+    """Names the resource template whose variable is to be completed."""
 
     type: Literal["ref/resource"] = "ref/resource"
     uri: str
 
 
 class PromptMessage(Model):
-    """In every revision."""
+    """One message of a prompt."""
 
     content: ContentBlock
     role: Role
 
 
 class PromptArgument(Model):
-    """In every revision."""
+    """A value that a prompt takes."""
 
     name: str
     description: str | None = None
@@ -80,7 +86,7 @@ class PromptArgument(Model):
 
 
 class Prompt(Model):
-    """In every revision."""
+    """A template for messages, which a user can pick."""
 
     name: str
     arguments: list[PromptArgument] | None = None
@@ -94,7 +100,7 @@ class Prompt(Model):
 
 
 class ResourceTemplate(Model):
-    """In every revision."""
+    """A family of resources, as a URI template."""
 
     name: str
     uri_template: Annotated[str, Field(alias="uriTemplate")]
@@ -110,7 +116,7 @@ class ResourceTemplate(Model):
 
 
 class Resource(Model):
-    """In every revision."""
+    """Data that a client can read by its URI."""
 
     name: str
     uri: str

@@ -9,7 +9,10 @@ from duplex_mcp_types.base import Model
 
 
 class BooleanSchema(Model):
-    """In 2025-06-18 and later."""
+    """A form field for yes or no.
+
+    In 2025-06-18 and later.
+    """
 
     type: Literal["boolean"] = "boolean"
     default: bool | None = None
@@ -18,7 +21,10 @@ class BooleanSchema(Model):
 
 
 class LegacyTitledEnumSchema(Model):
-    """In 2025-06-18 and later."""
+    """A form field for one choice, with its labels in a second list.
+
+    In 2025-06-18 and later.
+    """
 
     enum: list[str]
     type: Literal["string"] = "string"
@@ -30,7 +36,10 @@ class LegacyTitledEnumSchema(Model):
 
 
 class NumberSchema(Model):
-    """In 2025-06-18 and later."""
+    """A form field for a number.
+
+    In 2025-06-18 and later.
+    """
 
     type: Literal["integer", "number"]
     default: int | float | None = None
@@ -42,7 +51,10 @@ class NumberSchema(Model):
 
 
 class StringSchema(Model):
-    """In 2025-06-18 and later."""
+    """A form field for text.
+
+    In 2025-06-18 and later.
+    """
 
     type: Literal["string"] = "string"
     default: str | None = None
@@ -55,20 +67,29 @@ class StringSchema(Model):
 
 
 class EnumOption(Model):
-    """In 2025-11-25 and later."""
+    """A choice's value, and its label.
+
+    In 2025-11-25 and later.
+    """
 
     const: str
     title: str
 
 
 class TitledEnumItems(Model):
-    """In 2025-11-25 and later."""
+    """The labelled choices of a multiple-choice field.
+
+    In 2025-11-25 and later.
+    """
 
     any_of: Annotated[list[EnumOption], Field(alias="anyOf")]
 
 
 class TitledMultiSelectEnumSchema(Model):
-    """In 2025-11-25 and later."""
+    """A form field for several choices, each with a label.
+
+    In 2025-11-25 and later.
+    """
 
     items: TitledEnumItems
     type: Literal["array"] = "array"
@@ -80,7 +101,10 @@ class TitledMultiSelectEnumSchema(Model):
 
 
 class TitledSingleSelectEnumSchema(Model):
-    """In 2025-11-25 and later."""
+    """A form field for one choice, each with a label.
+
+    In 2025-11-25 and later.
+    """
 
     one_of: Annotated[list[EnumOption], Field(alias="oneOf")]
     type: Literal["string"] = "string"
@@ -90,14 +114,20 @@ class TitledSingleSelectEnumSchema(Model):
 
 
 class UntitledEnumItems(Model):
-    """In 2025-11-25 and later."""
+    """The choices of a multiple-choice field.
+
+    In 2025-11-25 and later.
+    """
 
     enum: list[str]
     type: Literal["string"] = "string"
 
 
 class UntitledMultiSelectEnumSchema(Model):
-    """In 2025-11-25 and later."""
+    """A form field for several choices.
+
+    In 2025-11-25 and later.
+    """
 
     items: UntitledEnumItems
     type: Literal["array"] = "array"
@@ -109,7 +139,10 @@ class UntitledMultiSelectEnumSchema(Model):
 
 
 class UntitledSingleSelectEnumSchema(Model):
-    """In 2025-11-25 and later."""
+    """A form field for one choice.
+
+    In 2025-11-25 and later.
+    """
 
     enum: list[str]
     type: Literal["string"] = "string"
@@ -128,11 +161,17 @@ PrimitiveSchemaDefinition: TypeAlias = (
     | TitledMultiSelectEnumSchema
     | LegacyTitledEnumSchema
 )
-"""In 2025-06-18 and later."""
+"""Any form field.
+
+In 2025-06-18 and later.
+"""
 
 
 class RequestedSchema(Model):
-    """In 2025-06-18 and later."""
+    """A form: a flat JSON Schema of the answers.
+
+    In 2025-06-18 and later.
+    """
 
     properties: dict[str, PrimitiveSchemaDefinition]
     type: Literal["object"] = "object"
@@ -148,12 +187,21 @@ EnumSchema: TypeAlias = (
     | TitledMultiSelectEnumSchema
     | LegacyTitledEnumSchema
 )
-"""In 2025-11-25 and later."""
+"""Any form field with fixed choices.
+
+In 2025-11-25 and later.
+"""
 
 
 MultiSelectEnumSchema: TypeAlias = UntitledMultiSelectEnumSchema | TitledMultiSelectEnumSchema
-"""In 2025-11-25 and later."""
+"""Any form field for several choices.
+
+In 2025-11-25 and later.
+"""
 
 
 SingleSelectEnumSchema: TypeAlias = UntitledSingleSelectEnumSchema | TitledSingleSelectEnumSchema
-"""In 2025-11-25 and later."""
+"""A form field for one choice, with or without labels.
+
+In 2025-11-25 and later.
+"""

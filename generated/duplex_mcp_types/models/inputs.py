@@ -21,7 +21,7 @@ from duplex_mcp_types.models.meta import RequestMetaObject, RequestParams, Resul
 
 
 class CreateMessageResult(Model):
-    """The result of `sampling/createMessage`."""
+    """The model's reply to a sampling request."""
 
     content: (
         TextContent
@@ -38,7 +38,7 @@ class CreateMessageResult(Model):
 
 
 class ElicitResult(Model):
-    """The result of `elicitation/create`.
+    """What the user did, and their answers if they accepted a form.
 
     In 2025-06-18 and later.
     """
@@ -49,7 +49,7 @@ class ElicitResult(Model):
 
 
 class Root(Model):
-    """In every revision."""
+    """A folder or file that the client lets the server work in."""
 
     uri: str
     name: str | None = None
@@ -65,21 +65,27 @@ class ListRootsResult(Model):
 
 
 InputResponse: TypeAlias = CreateMessageResult | ListRootsResult | ElicitResult
-"""In 2026-07-28 and later."""
+"""A client's answer to one input request.
+
+In 2026-07-28 and later.
+"""
 
 
 InputResponses: TypeAlias = dict[str, InputResponse]
-"""In 2026-07-28 and later."""
+"""A client's answers, under the keys of their input requests.
+
+In 2026-07-28 and later.
+"""
 
 
 class ModelHint(Model):
-    """In every revision."""
+    """Part of the name of a model that the server would like."""
 
     name: str | None = None
 
 
 class ModelPreferences(Model):
-    """In every revision."""
+    """How a server weighs cost, speed and intelligence, each from 0 to 1. The client has the last word."""
 
     cost_priority: Annotated[int | float | None, Field(alias="costPriority", ge=0, le=1)] = None
     hints: list[ModelHint] | None = None
@@ -88,7 +94,7 @@ class ModelPreferences(Model):
 
 
 class SamplingMessage(Model):
-    """In every revision."""
+    """One turn of the conversation that a model is to continue."""
 
     content: (
         TextContent
@@ -104,7 +110,10 @@ class SamplingMessage(Model):
 
 
 class ToolChoice(Model):
-    """In 2025-11-25 and later."""
+    """Whether a sampled model may, must or must not use tools.
+
+    In 2025-11-25 and later.
+    """
 
     mode: Literal["auto", "none", "required"] | None = None
 
@@ -141,7 +150,10 @@ class CreateMessageRequest(Model):
 
 
 class ElicitRequestFormParams(Model):
-    """In 2025-06-18 and later."""
+    """Asks the user to fill in a form.
+
+    In 2025-06-18 and later.
+    """
 
     message: str
     requested_schema: Annotated[RequestedSchema, Field(alias="requestedSchema")]
@@ -153,7 +165,10 @@ class ElicitRequestFormParams(Model):
 
 
 class ElicitRequestURLParams(Model):
-    """In 2025-11-25 and later."""
+    """Asks the user to visit a URL.
+
+    In 2025-11-25 and later.
+    """
 
     message: str
     mode: Literal["url"] = "url"
@@ -200,15 +215,24 @@ class ListRootsRequest(Model):
 InputRequest: TypeAlias = Annotated[
     CreateMessageRequest | ListRootsRequest | ElicitRequest, Field(discriminator="method")
 ]
-"""In 2026-07-28 and later."""
+"""Something that a server needs from the client to finish a call.
+
+In 2026-07-28 and later.
+"""
 
 
 InputRequests: TypeAlias = dict[str, InputRequest]
-"""In 2026-07-28 and later."""
+"""A server's input requests, under keys that it chose.
+
+In 2026-07-28 and later.
+"""
 
 
 class InputRequiredResult(Model):
-    """In 2026-07-28 and later."""
+    """Tells the client to repeat its request, with answers and with `request_state`.
+
+    In 2026-07-28 and later.
+    """
 
     result_type: Annotated[Literal["input_required"], Field(alias="resultType")] = "input_required"
     input_requests: Annotated[InputRequests | None, Field(alias="inputRequests")] = None
@@ -217,7 +241,10 @@ class InputRequiredResult(Model):
 
 
 class InputResponseRequestParams(Model):
-    """In 2026-07-28 and later."""
+    """Params that can carry answers to input requests.
+
+    In 2026-07-28 and later.
+    """
 
     input_responses: Annotated[InputResponses | None, Field(alias="inputResponses")] = None
     request_state: Annotated[str | None, Field(alias="requestState")] = None

@@ -149,7 +149,7 @@ ClientNotification: TypeAlias = Annotated[
     | RootsListChangedNotification,
     Field(discriminator="method"),
 ]
-"""In every revision."""
+"""Any notification from a client."""
 
 
 class CompleteRequest(Model):
@@ -381,7 +381,7 @@ ClientRequest: TypeAlias = Annotated[
     | SetLevelRequest,
     Field(discriminator="method"),
 ]
-"""In every revision."""
+"""Any request from a client."""
 
 
 class CompleteResultResponse(Model):
@@ -418,7 +418,10 @@ class ElicitationCompleteNotification(Model):
 
 
 class Error(Model):
-    """In 2025-11-25 and later."""
+    """The code, message and data of a JSON-RPC error.
+
+    In 2025-11-25 and later.
+    """
 
     code: int
     message: str
@@ -437,7 +440,10 @@ class GetPromptResultResponse(Model):
 
 
 class HeaderMismatchErrorBody(Model):
-    """In 2026-07-28 and later."""
+    """The error in a `HeaderMismatchError`.
+
+    In 2026-07-28 and later.
+    """
 
     code: Literal[-32020] = -32020
     message: str
@@ -445,7 +451,10 @@ class HeaderMismatchErrorBody(Model):
 
 
 class HeaderMismatchError(Model):
-    """In 2026-07-28 and later."""
+    """The response to a request whose HTTP headers contradict its body.
+
+    In 2026-07-28 and later.
+    """
 
     error: HeaderMismatchErrorBody
     jsonrpc: Literal["2.0"] = "2.0"
@@ -453,7 +462,10 @@ class HeaderMismatchError(Model):
 
 
 class InternalError(Model):
-    """In 2026-07-28 and later."""
+    """The receiver failed.
+
+    In 2026-07-28 and later.
+    """
 
     code: Literal[-32603] = -32603
     message: str
@@ -461,7 +473,10 @@ class InternalError(Model):
 
 
 class InvalidParamsError(Model):
-    """In 2026-07-28 and later."""
+    """The params don't fit the method.
+
+    In 2026-07-28 and later.
+    """
 
     code: Literal[-32602] = -32602
     message: str
@@ -469,7 +484,10 @@ class InvalidParamsError(Model):
 
 
 class InvalidRequestError(Model):
-    """In 2026-07-28 and later."""
+    """The message is JSON, but no request.
+
+    In 2026-07-28 and later.
+    """
 
     code: Literal[-32600] = -32600
     message: str
@@ -530,7 +548,10 @@ class LoggingMessageNotification(Model):
 
 
 class MethodNotFoundError(Model):
-    """In 2026-07-28 and later."""
+    """The receiver has no such method.
+
+    In 2026-07-28 and later.
+    """
 
     code: Literal[-32601] = -32601
     message: str
@@ -538,13 +559,19 @@ class MethodNotFoundError(Model):
 
 
 class MissingRequiredClientCapabilityErrorData(Model):
-    """In 2026-07-28 and later."""
+    """The capabilities that the client would have to declare.
+
+    In 2026-07-28 and later.
+    """
 
     required_capabilities: Annotated[ClientCapabilities, Field(alias="requiredCapabilities")]
 
 
 class MissingRequiredClientCapabilityErrorBody(Model):
-    """In 2026-07-28 and later."""
+    """The error in a `MissingRequiredClientCapabilityError`.
+
+    In 2026-07-28 and later.
+    """
 
     code: Literal[-32021] = -32021
     data: MissingRequiredClientCapabilityErrorData
@@ -552,7 +579,10 @@ class MissingRequiredClientCapabilityErrorBody(Model):
 
 
 class MissingRequiredClientCapabilityError(Model):
-    """In 2026-07-28 and later."""
+    """The response to a request that needs a capability which the client lacks.
+
+    In 2026-07-28 and later.
+    """
 
     error: MissingRequiredClientCapabilityErrorBody
     jsonrpc: Literal["2.0"] = "2.0"
@@ -560,7 +590,10 @@ class MissingRequiredClientCapabilityError(Model):
 
 
 class ParseError(Model):
-    """In 2026-07-28 and later."""
+    """The message is not JSON.
+
+    In 2026-07-28 and later.
+    """
 
     code: Literal[-32700] = -32700
     message: str
@@ -638,7 +671,7 @@ ServerNotification: TypeAlias = Annotated[
     | ElicitationCompleteNotification,
     Field(discriminator="method"),
 ]
-"""In every revision."""
+"""Any notification from a server."""
 
 
 ServerRequest: TypeAlias = Annotated[
@@ -652,7 +685,10 @@ ServerRequest: TypeAlias = Annotated[
     | ElicitRequest,
     Field(discriminator="method"),
 ]
-"""In 2024-11-05 to 2025-11-25."""
+"""Any request from a server.
+
+In 2024-11-05 to 2025-11-25.
+"""
 
 
 class SubscriptionsListenResultResponse(Model):
@@ -667,13 +703,19 @@ class SubscriptionsListenResultResponse(Model):
 
 
 class URLElicitationRequiredErrorData(Model):
-    """In 2025-11-25."""
+    """The URLs that the user has to visit.
+
+    In 2025-11-25.
+    """
 
     elicitations: list[ElicitRequestURLParams]
 
 
 class URLElicitationRequiredErrorBody(Model):
-    """In 2025-11-25."""
+    """The error in a `URLElicitationRequiredError`.
+
+    In 2025-11-25.
+    """
 
     code: Literal[-32042] = -32042
     data: URLElicitationRequiredErrorData
@@ -681,7 +723,10 @@ class URLElicitationRequiredErrorBody(Model):
 
 
 class URLElicitationRequiredError(Model):
-    """In 2025-11-25."""
+    """The response to a request that must wait until the user has visited some URLs.
+
+    In 2025-11-25.
+    """
 
     error: URLElicitationRequiredErrorBody
     jsonrpc: Literal["2.0"] = "2.0"
@@ -689,14 +734,20 @@ class URLElicitationRequiredError(Model):
 
 
 class UnsupportedProtocolVersionErrorData(Model):
-    """In 2026-07-28 and later."""
+    """The revision that was asked for, and those that the server speaks.
+
+    In 2026-07-28 and later.
+    """
 
     requested: str
     supported: list[str]
 
 
 class UnsupportedProtocolVersionErrorBody(Model):
-    """In 2026-07-28 and later."""
+    """The error in an `UnsupportedProtocolVersionError`.
+
+    In 2026-07-28 and later.
+    """
 
     code: Literal[-32022] = -32022
     data: UnsupportedProtocolVersionErrorData
@@ -704,7 +755,10 @@ class UnsupportedProtocolVersionErrorBody(Model):
 
 
 class UnsupportedProtocolVersionError(Model):
-    """In 2026-07-28 and later."""
+    """The response to a request in a revision that the server doesn't speak.
+
+    In 2026-07-28 and later.
+    """
 
     error: UnsupportedProtocolVersionErrorBody
     jsonrpc: Literal["2.0"] = "2.0"

@@ -11,14 +11,14 @@ from duplex_mcp_types.models.common import Implementation, LoggingLevel, Progres
 
 
 class ResultMetaObject(Model):
-    """In every revision."""
+    """The `_meta` of a server's result."""
 
     server_info: Annotated[Implementation | None, Field(alias="io.modelcontextprotocol/serverInfo")] = None
     """In 2026-07-28 and later."""
 
 
 class RequestMetaObject(Model):
-    """In every revision."""
+    """The `_meta` of a request. In a stateless revision it stands in for the handshake."""
 
     client_capabilities: Annotated[
         ClientCapabilities | None, Field(alias="io.modelcontextprotocol/clientCapabilities")
@@ -40,7 +40,7 @@ class RequestParams(Model):
 
 
 class NotificationMetaObject(Model):
-    """In every revision."""
+    """The `_meta` of a notification."""
 
     subscription_id: Annotated[RequestId | None, Field(alias="io.modelcontextprotocol/subscriptionId")] = None
     """In 2026-07-28 and later."""
@@ -56,7 +56,7 @@ class NotificationParams(Model):
 
 
 class Result(Model):
-    """In every revision."""
+    """What all results have in common. On its own, an empty result."""
 
     result_type: Annotated[str | None, Field(alias="resultType")] = None
     """In 2026-07-28 and later."""
@@ -68,7 +68,10 @@ EmptyResult: TypeAlias = Result
 
 
 class SubscriptionsListenResultMetaObject(Model):
-    """In 2026-07-28 and later."""
+    """The `_meta` of the result that ends a listen stream.
+
+    In 2026-07-28 and later.
+    """
 
     subscription_id: Annotated[RequestId, Field(alias="io.modelcontextprotocol/subscriptionId")]
     server_info: Annotated[Implementation | None, Field(alias="io.modelcontextprotocol/serverInfo")] = None

@@ -46,7 +46,10 @@ class TaskStatusNotificationParams(Model):
 
 
 class SubscriptionFilter(Model):
-    """In 2026-07-28 and later."""
+    """The notifications that a listen stream carries.
+
+    In 2026-07-28 and later.
+    """
 
     prompts_list_changed: Annotated[bool | None, Field(alias="promptsListChanged")] = None
     resource_subscriptions: Annotated[list[str] | None, Field(alias="resourceSubscriptions")] = None

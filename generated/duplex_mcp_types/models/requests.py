@@ -39,14 +39,17 @@ class CancelTaskRequestParams(Model):
 
 
 class CompletionArgument(Model):
-    """In every revision."""
+    """The argument to complete, and what has been typed so far."""
 
     name: str
     value: str
 
 
 class CompletionContext(Model):
-    """In 2025-06-18 and later."""
+    """The arguments that are already filled in.
+
+    In 2025-06-18 and later.
+    """
 
     arguments: dict[str, str] | None = None
 
@@ -164,14 +167,20 @@ class UnsubscribeRequestParams(Model):
 
 
 class ResourceRequestParams(Model):
-    """In 2025-11-25 and later."""
+    """Params that name a resource.
+
+    In 2025-11-25 and later.
+    """
 
     uri: str
     meta: Annotated[RequestMetaObject | None, Field(alias="_meta")] = None
 
 
 class TaskAugmentedRequestParams(Model):
-    """In 2025-11-25."""
+    """Params that can ask to run as an experimental task.
+
+    In 2025-11-25.
+    """
 
     task: TaskMetadata | None = None
     meta: Annotated[RequestMetaObject | None, Field(alias="_meta")] = None

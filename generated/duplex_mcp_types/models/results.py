@@ -15,7 +15,10 @@ from duplex_mcp_types.models.meta import Result, ResultMetaObject, Subscriptions
 
 
 class CacheableResult(Model):
-    """In 2026-07-28 and later."""
+    """A result that says how long it stays fresh, and who may share it.
+
+    In 2026-07-28 and later.
+    """
 
     cache_scope: Annotated[Literal["private", "public"] | None, Field(alias="cacheScope")] = None
     result_type: Annotated[str | None, Field(alias="resultType")] = None
@@ -24,7 +27,7 @@ class CacheableResult(Model):
 
 
 class CallToolResult(Model):
-    """The result of `tools/call`."""
+    """What a tool produced. With `is_error`, the content tells the model what went wrong."""
 
     content: list[ContentBlock]
     is_error: Annotated[bool | None, Field(alias="isError")] = None
@@ -97,11 +100,11 @@ ClientResult: TypeAlias = (
     | ListRootsResult
     | ElicitResult
 )
-"""In every revision."""
+"""Any result from a client."""
 
 
 class Completion(Model):
-    """In every revision."""
+    """Suggested values for an argument."""
 
     values: list[str]
     has_more: Annotated[bool | None, Field(alias="hasMore")] = None
@@ -118,7 +121,10 @@ class CompleteResult(Model):
 
 
 class CreateTaskResult(Model):
-    """In 2025-11-25."""
+    """The answer to a request that became an experimental task.
+
+    In 2025-11-25.
+    """
 
     task: Task
     meta: Annotated[dict[str, Any] | None, Field(alias="_meta")] = None
@@ -219,7 +225,7 @@ class ListToolsResult(Model):
 
 
 class PaginatedResult(Model):
-    """In every revision."""
+    """One page of a list. `next_cursor` leads to the next."""
 
     next_cursor: Annotated[str | None, Field(alias="nextCursor")] = None
     result_type: Annotated[str | None, Field(alias="resultType")] = None
@@ -269,4 +275,4 @@ ServerResult: TypeAlias = (
     | CancelTaskResult
     | ListTasksResult
 )
-"""In every revision."""
+"""Any result from a server."""

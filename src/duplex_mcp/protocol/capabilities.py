@@ -90,5 +90,5 @@ def _missing(fault: str, paths: list[str]) -> MissingCapabilityError:
             place = place.setdefault(key, {})
         place[leaf] = True if path in _KNOWN and _KNOWN[path].is_flag else {}
     return MissingCapabilityError(
-        f"{fault}: it needs the capability {' and '.join(named)}", {"requiredCapabilities": required}
+        f"{fault}, which needs the capability {' and '.join(named)}", {"requiredCapabilities": required}
     )

@@ -61,7 +61,7 @@ def _projector(shape: Shape, revision: str) -> Projector:
     name = _table_name(shape)
     compiler = _compiler(revision)
     if name in compiler.lacks:
-        return compiler.compile(steps.Refuse(name), name)
+        return compiler.compile(steps.Refuse(name), "")
     return compiler.compile(name, name) if name in compiler.rules else dict
 
 
@@ -114,8 +114,8 @@ class _Compiler:
             case steps.Refuse():
                 return lambda _: self._refuse(step.variant, where)
 
-    def _refuse(self, what: str, where: str) -> NoReturn:
-        place = "" if where == what else f" in {where}"
+    def _refuse(self, what: str, where: str = "") -> NoReturn:
+        place = f" in {where}" if where else ""
         raise MCPError(INTERNAL_ERROR, f"Revision {self.revision} cannot carry {what}{place}")
 
     def _fields(self, step: steps.Fields, model: str) -> Projector:
@@ -135,7 +135,7 @@ class _Compiler:
                     data[key] = default
             for key in need:
                 if key not in data:
-                    self._refuse(f"{model} without {key}", f"{model} without {key}")
+                    self._refuse(f"{model} without {key}")
             for key, limit in limits:
                 if len(data.get(key) or ()) > limit:
                     if model not in _SHORTENERS:
