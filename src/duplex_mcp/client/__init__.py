@@ -1,5 +1,7 @@
 """The client, for servers of both eras."""
 
 from duplex_mcp.client.auth import Auth
+from duplex_mcp.client.client import Client
+from duplex_mcp.client.watch import Change
 
-__all__ = ["Auth"]
+__all__ = ["Auth", "Change", "Client"]

@@ -1,0 +1,158 @@
+"""The user's answers to a server's requests, whichever way those travel."""
+
+import asyncio
+import inspect
+import os
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
+
+from pydantic import BaseModel
+
+from duplex_mcp.client.reading import read
+from duplex_mcp.protocol.capabilities import require
+from duplex_mcp.protocol.errors import INTERNAL_ERROR, METHOD_NOT_FOUND, MCPError
+from duplex_mcp.protocol.jsonrpc import JSONObject
+from duplex_mcp.protocol.projection import project
+from duplex_mcp_types import (
+    ClientCapabilities,
+    CreateMessageRequestParams,
+    CreateMessageResult,
+    ElicitRequestFormParams,
+    ElicitRequestParams,
+    ElicitResult,
+    EmptyResult,
+    ListRootsResult,
+    Root,
+    TextContent,
+)
+from duplex_mcp_types.base import Model, to_wire
+from duplex_mcp_types.matrix import METHODS
+
+T = TypeVar("T")
+MaybeAwaitable: TypeAlias = T | Awaitable[T]
+
+ElicitAnswer: TypeAlias = ElicitResult | BaseModel | Mapping[str, object]
+ElicitCallback: TypeAlias = (
+    Callable[[ElicitRequestFormParams], MaybeAwaitable[ElicitAnswer]]
+    | Callable[[ElicitRequestParams], MaybeAwaitable[ElicitAnswer]]
+)
+SampleCallback: TypeAlias = Callable[[CreateMessageRequestParams], MaybeAwaitable[CreateMessageResult | str]]
+RootList: TypeAlias = Sequence[Root | str | os.PathLike[str]]
+Roots: TypeAlias = RootList | Callable[[], MaybeAwaitable[RootList | ListRootsResult]]
+
+
+class CallbackError(MCPError):
+    """A callback raised. The server is told `masked`, since the exception's text may hold secrets."""
+
+    def __init__(self, callback: str, error: Exception) -> None:
+        self.masked = f"The client's {callback} callback failed"
+        super().__init__(INTERNAL_ERROR, f"{self.masked}: {type(error).__name__}: {error}")
+
+
+async def resolve(value: MaybeAwaitable[T]) -> T:
+    return await value if inspect.isawaitable(value) else value
+
+
+class Callbacks:
+    def __init__(
+        self,
+        *,
+        on_elicit: ElicitCallback | None,
+        on_sample: SampleCallback | None,
+        roots: Roots | None,
+        url_elicitation: bool,
+        sampling_tools: bool,
+        capabilities: ClientCapabilities | Mapping[str, object] | None,
+    ) -> None:
+        if url_elicitation and not on_elicit:
+            raise ValueError("url_elicitation needs on_elicit")
+        if sampling_tools and not on_sample:
+            raise ValueError("sampling_tools needs on_sample")
+        if isinstance(roots, str | os.PathLike):
+            raise TypeError(f"roots takes a list, such as [{roots!r}]")
+        self._declared: JSONObject = {}
+        self._answerers: dict[str, tuple[str, Callable[[Any], Awaitable[Model]]]] = {"ping": ("ping", _pong)}
+        if on_elicit:
+            self._declared["elicitation"] = {"form": {}, "url": {}} if url_elicitation else {"form": {}}
+            self._answerers["elicitation/create"] = "on_elicit", lambda params: _elicit(on_elicit, params)
+        if on_sample:
+            self._declared["sampling"] = {"tools": {}} if sampling_tools else {}
+            self._answerers["sampling/createMessage"] = "on_sample", lambda params: _sample(on_sample, params)
+        if roots is not None:
+            self._declared["roots"] = {"listChanged": True}
+            self._answerers["roots/list"] = "roots", lambda params: _list_roots(roots)
+        for name, settings in to_wire(capabilities or {}).items():
+            self._declared[name] = self._declared.get(name, {}) | settings
+
+    def capabilities(self, revision: str) -> JSONObject:
+        return project(self._declared, ClientCapabilities, revision)
+
+    async def answer(self, method: str, params: JSONObject, revision: str) -> JSONObject:
+        # Servers send includeContext undeclared, and the specification lets a client ignore it.
+        gated = {key: value for key, value in params.items() if key != "includeContext"}
+        require(method, gated, sender="server", revision=revision, capabilities=self._declared)
+        if method not in self._answerers:
+            raise MCPError(METHOD_NOT_FOUND, f"The client has no callback for {method:.200}")
+        name, answerer = self._answerers[method]
+        request = read(METHODS[method].params.from_wire, params, f"{method} request")
+        try:
+            result = await answerer(request)
+        except MCPError:
+            raise
+        except Exception as error:
+            raise CallbackError(name, error) from error
+        return project(result.to_wire(), METHODS[method].result or EmptyResult, revision)
+
+    async def answer_all(self, requests: Mapping[str, JSONObject], revision: str) -> JSONObject:
+        """Answer one round of input requests together. The first failure cancels the rest."""
+        tasks = [
+            asyncio.create_task(self.answer(request["method"], request.get("params") or {}, revision))
+            for request in requests.values()
+        ]
+        try:
+            return dict(zip(requests, await asyncio.gather(*tasks), strict=True))
+        except BaseException:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+            raise
+
+
+async def _pong(params: object) -> EmptyResult:
+    return EmptyResult()
+
+
+async def _elicit(callback: Callable[[Any], MaybeAwaitable[ElicitAnswer]], params: ElicitRequestParams) -> ElicitResult:
+    answer = await resolve(callback(params))
+    if not isinstance(answer, BaseModel | Mapping):
+        raise TypeError(f"it must return an ElicitResult, a dict or a model, not {type(answer).__name__}")
+    if not isinstance(answer, ElicitResult):
+        content = {name: value for name, value in to_wire(answer).items() if value is not None}
+        answer = ElicitResult(action="accept", content=content)
+    if answer.action != "accept" or not isinstance(params, ElicitRequestFormParams):
+        return answer.model_copy(update={"content": None})
+    fields = params.requested_schema.to_wire()["properties"]
+    defaults = {name: field["default"] for name, field in fields.items() if field.get("default") is not None}
+    return answer.model_copy(update={"content": defaults | (answer.content or {})})
+
+
+async def _sample(callback: SampleCallback, params: CreateMessageRequestParams) -> CreateMessageResult:
+    answer = await resolve(callback(params))
+    if isinstance(answer, str):
+        text = TextContent(text=answer)
+        return CreateMessageResult(role="assistant", content=text, model="unknown", stop_reason="endTurn")
+    if not isinstance(answer, CreateMessageResult):
+        raise TypeError(f"it must return a CreateMessageResult or a str, not {type(answer).__name__}")
+    return answer
+
+
+async def _list_roots(roots: Roots) -> ListRootsResult:
+    answer: RootList | ListRootsResult = await resolve(roots()) if callable(roots) else roots
+    return answer if isinstance(answer, ListRootsResult) else ListRootsResult(roots=[_root(root) for root in answer])
+
+
+def _root(root: Root | str | os.PathLike[str]) -> Root:
+    if isinstance(root, Root):
+        return root
+    return Root(uri=root if isinstance(root, str) and "://" in root else Path(root).resolve().as_uri())

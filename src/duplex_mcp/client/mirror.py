@@ -1,0 +1,37 @@
+"""The HTTP headers in which a stateless request repeats parts of its body."""
+
+from duplex_mcp.client.tasks import logger
+from duplex_mcp.protocol import headers
+from duplex_mcp.protocol.jsonrpc import JSONObject
+from duplex_mcp_types.matrix import find_method
+
+
+class Mirror:
+    def __init__(self) -> None:
+        self._tools: dict[str, headers.ParameterHeaders] = {}
+
+    def headers(self, method: str, params: JSONObject, revision: str) -> dict[str, str]:
+        mirrored = {headers.PROTOCOL_VERSION: revision, headers.METHOD: headers.encode_value(method)}
+        known = find_method(method, revision)
+        if known and known.name_param and isinstance(name := params.get(known.name_param), str):
+            mirrored[headers.NAME] = headers.encode_value(name)
+            if method == "tools/call":
+                for header, path in self._tools.get(name, {}).items():
+                    value = headers.argument_at(params.get("arguments"), path)
+                    if isinstance(value, str | int | float):
+                        mirrored[header] = headers.encode_value(value)
+        return mirrored
+
+    def learn(self, page: JSONObject) -> None:
+        """Note what the tools of a `tools/list` result want mirrored, and remove those that want the impossible."""
+        if isinstance(page.get("tools"), list):
+            page["tools"] = [tool for tool in page["tools"] if self._admit(tool)]
+
+    def _admit(self, tool: object) -> bool:
+        if isinstance(tool, dict) and isinstance(name := tool.get("name"), str):
+            try:
+                self._tools[name] = headers.parameter_headers(tool.get("inputSchema", {}))
+            except ValueError as error:
+                logger.warning("Left out the tool %r: %s", name, error)
+                return False
+        return True

@@ -1,0 +1,78 @@
+"""From what the user names as the server to the transports that reach it."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from typing import TypeAlias
+from urllib.parse import urlsplit
+
+from duplex_mcp.client.auth import Auth
+from duplex_mcp.client.transports.base import Inbox, Transport
+from duplex_mcp.client.transports.memory import InMemoryServer, MemoryTransport
+from duplex_mcp.client.transports.stdio import StdioTransport
+
+Target: TypeAlias = str | Sequence[str | os.PathLike[str]] | InMemoryServer
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """A way to a server, and what to try if it turns out not to be the one."""
+
+    first: Transport
+    restart: Callable[[], Transport] | None = None
+    """A new child process, for a server that exits when its first message is not `initialize`."""
+    fallback: Callable[[], Transport] | None = None
+    """HTTP+SSE, for a URL that refuses a POST."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True, repr=False)
+class Destination:
+    target: Target
+    auth: Auth | None
+    headers: Mapping[str, str] | None
+    env: Mapping[str, str] | None
+    cwd: str | os.PathLike[str] | None
+    reconnect_timeout: float
+    max_message_bytes: int
+
+    def __post_init__(self) -> None:
+        target = self.target
+        is_url, is_command = isinstance(target, str), isinstance(target, list | tuple)
+        if isinstance(target, str):
+            parts = urlsplit(target)
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+                raise ValueError(
+                    f"{target!r} is not an http or https URL. A command is a list: ['python', 'server.py']"
+                )
+        elif not (target if is_command else isinstance(target, InMemoryServer)):
+            raise TypeError(f"The target must be a URL, a command as a list or a Server, not {target!r}")
+        if (self.auth or self.headers) and not is_url:
+            raise ValueError("auth and headers are for a URL")
+        if (self.env or self.cwd) and not is_command:
+            raise ValueError("env and cwd are for a command")
+
+    def route(self, inbox: Inbox, stack: AsyncExitStack) -> Route:
+        target = self.target
+        if isinstance(target, InMemoryServer):
+            return Route(MemoryTransport(target, inbox))
+        if not isinstance(target, str):
+
+            def child() -> Transport:
+                return StdioTransport(target, inbox, env=self.env, cwd=self.cwd, max_bytes=self.max_message_bytes)
+
+            return Route(child(), restart=child)
+
+        from duplex_mcp.client.transports.http import HTTP
+        from duplex_mcp.client.transports.http_sse import HTTPSSETransport
+        from duplex_mcp.client.transports.streamable_http import StreamableHTTPTransport
+
+        http = HTTP(
+            target,
+            headers=self.headers or {},
+            auth=self.auth,
+            reconnect_timeout=self.reconnect_timeout,
+            max_bytes=self.max_message_bytes,
+        )
+        stack.push_async_callback(http.close)
+        return Route(StreamableHTTPTransport(http, inbox), fallback=lambda: HTTPSSETransport(http, inbox))

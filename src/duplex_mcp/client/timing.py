@@ -1,0 +1,84 @@
+"""Timeouts that stop while the user's own code runs, and the waits between attempts."""
+
+import asyncio
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import TracebackType
+from typing import Self
+
+from duplex_mcp.protocol.errors import RequestTimeoutError
+
+LONGEST_BACKOFF = 1.0
+
+current_deadline: ContextVar["Deadline | None"] = ContextVar("current_deadline", default=None)
+
+
+class Deadline:
+    """`asyncio.timeout` that can be paused, and raises RequestTimeoutError."""
+
+    __slots__ = ("_method", "_outer", "_pauses", "_remaining", "_running", "_seconds", "_timeout", "_token")
+
+    def __init__(self, seconds: float, method: str) -> None:
+        self._seconds = seconds
+        self._method = method
+        self._timeout = asyncio.timeout(None if seconds == float("inf") else seconds)
+        self._remaining: float | None = None
+        self._pauses = 0
+
+    async def __aenter__(self) -> Self:
+        await self._timeout.__aenter__()
+        self._outer = current_deadline.get()
+        self._token = current_deadline.set(self)
+        self._running = True
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._running = False
+        current_deadline.reset(self._token)
+        try:
+            await self._timeout.__aexit__(kind, error, traceback)
+        except TimeoutError:
+            raise RequestTimeoutError(f"The server did not answer {self._method} in {self._seconds:g} s") from None
+
+    def pause(self) -> None:
+        self._pauses += 1
+        if self._pauses == 1 and self._is_live() and (when := self._timeout.when()) is not None:
+            self._remaining = when - asyncio.get_running_loop().time()
+            self._timeout.reschedule(None)
+        if self._outer:
+            self._outer.pause()
+
+    def resume(self) -> None:
+        self._pauses -= 1
+        if self._pauses == 0 and self._is_live() and self._remaining is not None:
+            self._timeout.reschedule(asyncio.get_running_loop().time() + self._remaining)
+        if self._outer:
+            self._outer.resume()
+
+    def _is_live(self) -> bool:
+        return self._running and not self._timeout.expired()
+
+
+@contextmanager
+def paused(deadlines: Iterable[Deadline | None] | None = None) -> Iterator[None]:
+    """Stop these clocks for the block: by default, those that the current task runs under."""
+    stopped = [deadline for deadline in ([current_deadline.get()] if deadlines is None else deadlines) if deadline]
+    for deadline in stopped:
+        deadline.pause()
+    try:
+        yield
+    finally:
+        for deadline in stopped:
+            deadline.resume()
+
+
+def backoff(longest: float = LONGEST_BACKOFF) -> Iterator[float]:
+    """Growing waits, spread so that the clients of a restarted server do not all return together."""
+    wait = 0.05
+    while True:
+        yield wait * random.uniform(0.5, 1)
+        wait = min(wait * 2, longest)

@@ -1,0 +1,97 @@
+"""What a transport does, and what it may ask of the client."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from duplex_mcp.client.callbacks import CallbackError
+from duplex_mcp.client.timing import Deadline
+from duplex_mcp.protocol.errors import LIMIT_EXCEEDED, ConnectionClosedError, MCPError
+from duplex_mcp.protocol.jsonrpc import JSONObject, encode_request
+from duplex_mcp_types.methods import ProgressCallback
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """One request, from when it is sent until it has an outcome."""
+
+    id: int
+    method: str
+    params: JSONObject
+    deadline: Deadline | None
+    repeatable: bool = False
+    """Whether it is harmless for the server to run it twice."""
+    headers: Mapping[str, str] | None = None
+    on_progress: ProgressCallback | None = None
+    on_subscribed: Callable[[str, JSONObject], None] | None = None
+    """Takes the notifications of the subscription that this request opens."""
+    callback_failure: CallbackError | None = None
+    outcome: JSONObject | MCPError | None = None
+    status: int | None = None
+    """The HTTP status, if the server refused the request with one."""
+    waiter: asyncio.Future[None] | None = None
+
+    def encode(self) -> bytes:
+        return encode_request(self.id, self.method, self.params)
+
+    def settle(self, outcome: JSONObject | MCPError) -> None:
+        if self.outcome is None:
+            self.outcome = outcome
+            if self.waiter and not self.waiter.done():
+                self.waiter.set_result(None)
+
+
+class SessionLostError(ConnectionClosedError):
+    """The server no longer knows the session, so it did not act on the message."""
+
+    def __init__(self) -> None:
+        super().__init__("The server has ended the session")
+
+
+class Inbox(Protocol):
+    async def receive(self, data: bytes, call: Call | None = None) -> None:
+        """Take a message. `call` is the request on whose own stream it came."""
+
+    def disconnected(self, error: MCPError, *, for_good: bool = False) -> None:
+        """No pending call will be answered. Unless it is for good, a new session may be opened."""
+
+    def session_lost(self) -> None:
+        """The session is gone, so a new one is needed to hear from the server."""
+
+
+class Transport(ABC):
+    """The defaults suit a transport on which all messages share one channel."""
+
+    has_request_streams = False
+
+    @abstractmethod
+    async def open(self) -> None:
+        """Get ready for a handshake. Called again when a session was lost."""
+
+    @abstractmethod
+    async def send(
+        self, data: bytes, *, repeatable: bool = False, headers: Mapping[str, str] | None = None
+    ) -> None: ...
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    async def request(self, call: Call) -> None:
+        """Send the request, and return when it has an outcome."""
+        await self.send(call.encode())
+        if call.outcome is None:
+            call.waiter = asyncio.get_running_loop().create_future()
+            await call.waiter
+
+    def use_revision(self, revision: str) -> None:  # noqa: B027
+        """Called when `initialize` has been answered."""
+
+    async def listen(self) -> None:  # noqa: B027
+        """Start to take the messages of a session that belong to no request."""
+
+
+def too_large(max_bytes: int) -> MCPError:
+    message = f"A message from the server is larger than the client's max_message_bytes ({max_bytes})"
+    return MCPError(LIMIT_EXCEEDED, message, {"limit": "max_message_bytes"})

@@ -1,0 +1,201 @@
+"""HTTP requests to one origin: credentials, redirects, and trying again where that is safe."""
+
+import asyncio
+import time
+import urllib.request
+from collections.abc import Awaitable, Mapping
+from contextlib import suppress
+
+import aiohttp
+from yarl import URL
+
+from duplex_mcp.client.auth import Auth
+from duplex_mcp.client.timing import backoff, paused
+from duplex_mcp.client.transports.base import too_large
+from duplex_mcp.protocol.errors import FORBIDDEN, INVALID_REQUEST, UNAVAILABLE, ConnectionClosedError, MCPError
+from duplex_mcp.protocol.jsonrpc import Response, load, read_message
+from duplex_mcp.protocol.sse_parser import Event, EventTooLargeError, SSEParser
+
+MAX_AUTH_ATTEMPTS = 3
+MAX_REDIRECTS = 5
+CONNECT_TIMEOUT = 10.0
+IDLE_CONNECTION_TIMEOUT = 4.0
+"""Under the 5 s of uvicorn and Node: a call sent as the server closes the connection could not be repeated."""
+
+_NEVER_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+
+
+class HTTP:
+    def __init__(
+        self, url: str, *, headers: Mapping[str, str], auth: Auth | None, reconnect_timeout: float, max_bytes: int
+    ) -> None:
+        self.url = URL(url)
+        self.name = _without_secrets(self.url)
+        self.reconnect_timeout = reconnect_timeout
+        self.max_bytes = max_bytes
+        self._given_url = url
+        self._auth = auth
+        self._has_answered = False
+        self._session = aiohttp.ClientSession(
+            # No cap on connections: every running call may hold one, and answering the server needs another.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_CONNECTION_TIMEOUT),
+            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT),
+            headers=headers,
+            proxy=_proxy_for(self.url),
+        )
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def request(
+        self, method: str, url: URL, headers: Mapping[str, str], body: bytes | None = None, *, repeatable: bool
+    ) -> tuple[aiohttp.ClientResponse, MCPError | None]:
+        """An open response, or a finished one with the error that it stands for. Raises for 401 and 403."""
+        waits = backoff()
+        auth_attempts = redirects = 0
+        down_since = None
+        while True:
+            sent = await self._auth.authorization(self._given_url) if self._auth else None
+            if self._session.closed:
+                raise ConnectionClosedError("The client is closed")
+            try:
+                response = await self._send(method, url, headers, body, sent)
+            except (aiohttp.ClientError, OSError) as error:
+                down_since = down_since or time.monotonic()
+                if not (repeatable or isinstance(error, _NEVER_SENT)) or not self._may_return(down_since):
+                    raise self._lost(error) from error
+                await asyncio.sleep(next(waits) / 2)
+                continue
+            if response.status < 300:
+                self._has_answered = True
+                return response, None
+            status, refusal = response.status, await self._read_refusal(response)
+            if status in (301, 302, 303, 307, 308) and "Location" in response.headers and redirects < MAX_REDIRECTS:
+                redirects += 1
+                url = self.resolve(response.headers["Location"], base=url, what="a redirect")
+                if status < 307 and method != "GET":
+                    raise MCPError(INVALID_REQUEST, f"The server at {self.name} has moved to {_without_secrets(url)}")
+            elif status in (401, 403):
+                auth_attempts += 1
+                if auth_attempts == MAX_AUTH_ATTEMPTS or not await self._challenge(response, sent):
+                    raise refusal
+            elif status == 503 and (_was_not_started(refusal) or (repeatable and "Retry-After" in response.headers)):
+                down_since = None
+                await asyncio.sleep(max(_retry_after(response), next(waits)))
+            elif status in (502, 503, 504) and repeatable and self._may_return(down_since or time.monotonic()):
+                down_since = down_since or time.monotonic()
+                await asyncio.sleep(next(waits))
+            else:
+                return response, refusal
+
+    async def delete(self, headers: Mapping[str, str], seconds: float) -> None:
+        """One attempt, with no login: a session that is left behind expires by itself."""
+        with suppress(TimeoutError, aiohttp.ClientError, OSError, MCPError):
+            async with asyncio.timeout(seconds):
+                sent = await self._auth.authorization(self._given_url) if self._auth else None
+                (await self._send("DELETE", self.url, headers, None, sent)).release()
+
+    def resolve(self, reference: str, *, base: URL, what: str) -> URL:
+        """A URL that the server named. Credentials, session ids and arguments go to no other origin."""
+        try:
+            url = base.join(URL(reference))
+        except ValueError:
+            raise MCPError(INVALID_REQUEST, f"The server sent {what} to {reference!r:.200}, which is no URL") from None
+        if (url.scheme, url.host, url.port) != (self.url.scheme, self.url.host, self.url.port):
+            reason = f"The server sent {what} to another origin, which is not followed: {_without_secrets(url)}"
+            raise MCPError(FORBIDDEN, reason)
+        return url
+
+    async def read(self, response: aiohttp.ClientResponse) -> bytes:
+        chunks, size = [], 0
+        try:
+            while chunk := await response.content.readany():
+                chunks.append(chunk)
+                size += len(chunk)
+                if size > self.max_bytes:
+                    raise too_large(self.max_bytes)
+        except (aiohttp.ClientError, OSError) as error:
+            raise self._lost(error) from error
+        finally:
+            response.release()
+        return b"".join(chunks)
+
+    async def read_events(self, response: aiohttp.ClientResponse, parser: SSEParser) -> list[Event] | None:
+        """The events that the next chunk completes, or None when the connection has ended, cleanly or not."""
+        try:
+            chunk = await response.content.readany()
+            return parser.feed(chunk) if chunk else None
+        except (aiohttp.ClientError, OSError):
+            return None
+        except EventTooLargeError:
+            raise too_large(self.max_bytes) from None
+
+    def _send(
+        self, method: str, url: URL, headers: Mapping[str, str], body: bytes | None, authorization: str | None
+    ) -> Awaitable[aiohttp.ClientResponse]:
+        if authorization:
+            headers = {**headers, "Authorization": authorization}
+        return self._session.request(method, url, headers=headers, data=body, allow_redirects=False)
+
+    def _may_return(self, down_since: float) -> bool:
+        """A server that has answered before may be restarting. One that never has is a wrong address."""
+        return self._has_answered and time.monotonic() - down_since < self.reconnect_timeout
+
+    def _lost(self, error: Exception) -> ConnectionClosedError:
+        if self._session.closed:
+            return ConnectionClosedError("The client is closed")
+        if isinstance(error, aiohttp.ClientConnectorError):
+            refused = isinstance(error.os_error, ConnectionRefusedError)
+            return ConnectionClosedError(
+                f"Cannot connect to {self.name}: {'connection refused' if refused else error.os_error}"
+            )
+        return ConnectionClosedError(f"The connection to {self.name} failed ({type(error).__name__})")
+
+    async def _challenge(self, response: aiohttp.ClientResponse, sent: str | None) -> bool:
+        if not self._auth:
+            return False
+        challenge = ", ".join(response.headers.getall("WWW-Authenticate", ()))
+        with paused():
+            return await self._auth.challenged(
+                self._given_url, status=response.status, www_authenticate=challenge, sent=sent
+            )
+
+    async def _read_refusal(self, response: aiohttp.ClientResponse) -> MCPError:
+        status, body = response.status, await self.read(response)
+        error = _error_in(body)
+        if error and status not in (401, 403):
+            return error
+        detail = "" if response.content_type == "text/html" else " ".join(body[:200].decode(errors="replace").split())
+        detail = error.message if error else detail
+        code = FORBIDDEN if status in (401, 403) else UNAVAILABLE if status >= 500 else INVALID_REQUEST
+        message = f"{self.name} answered HTTP {status} {response.reason or ''}".rstrip()
+        return MCPError(code, f"{message}: {detail}" if detail else message, {"status": status})
+
+
+def _error_in(body: bytes) -> MCPError | None:
+    try:
+        message = read_message(load(body))
+    except MCPError:
+        return None
+    return message.outcome if isinstance(message, Response) and isinstance(message.outcome, MCPError) else None
+
+
+def _was_not_started(error: MCPError) -> bool:
+    return isinstance(error.data, dict) and error.data.get("retryable") is True
+
+
+def _retry_after(response: aiohttp.ClientResponse) -> float:
+    seconds = response.headers.get("Retry-After", "")
+    return float(seconds) if seconds.isdecimal() else 0
+
+
+def _without_secrets(url: URL) -> str:
+    return str(url.with_user(None).with_query(None)) if url.absolute else url.scheme
+
+
+def _proxy_for(url: URL) -> str | None:
+    """Looked up once: aiohttp's `trust_env` does it in a thread for every request."""
+    if url.host in _LOOPBACK or urllib.request.proxy_bypass(url.host or ""):
+        return None
+    return urllib.request.getproxies().get(url.scheme)

@@ -1,0 +1,75 @@
+"""HTTP+SSE, the transport of 2024-11-05. A session lasts as long as its one stream."""
+
+from collections.abc import Mapping
+
+import aiohttp
+from yarl import URL
+
+from duplex_mcp.client.tasks import Tasks
+from duplex_mcp.client.transports.base import Inbox, SessionLostError, Transport
+from duplex_mcp.client.transports.http import HTTP
+from duplex_mcp.protocol import sse
+from duplex_mcp.protocol.errors import ConnectionClosedError, MCPError
+from duplex_mcp.protocol.headers import PROTOCOL_VERSION
+from duplex_mcp.protocol.sse_parser import Event, SSEParser
+
+
+class HTTPSSETransport(Transport):
+    def __init__(self, http: HTTP, inbox: Inbox) -> None:
+        self._http = http
+        self._inbox = inbox
+        self._tasks = Tasks()
+        self._endpoint: URL | None = None
+        self._headers = {"Content-Type": "application/json"}
+
+    async def open(self) -> None:
+        await self.close()
+        response, refusal = await self._http.request("GET", self._http.url, {"Accept": sse.MEDIA_TYPE}, repeatable=True)
+        parser = SSEParser(self._http.max_bytes)
+        try:
+            while not refusal and response.content_type == sse.MEDIA_TYPE:
+                events = await self._http.read_events(response, parser)
+                if events is None:
+                    break
+                for event in events:
+                    if event.name == sse.ENDPOINT_EVENT:
+                        reference = event.data.decode(errors="replace").strip()
+                        self._endpoint = self._http.resolve(reference, base=response.url, what="an endpoint event")
+                        self._tasks.spawn(self._relay(response, parser, events))
+                        return
+            raise ConnectionClosedError(f"{self._http.name} opened no HTTP+SSE stream: {refusal or 'no endpoint came'}")
+        except BaseException:
+            response.close()
+            raise
+
+    def use_revision(self, revision: str) -> None:
+        self._headers[PROTOCOL_VERSION] = revision
+
+    async def send(self, data: bytes, *, repeatable: bool = False, headers: Mapping[str, str] | None = None) -> None:
+        if self._endpoint is None:
+            raise SessionLostError
+        response, refusal = await self._http.request("POST", self._endpoint, self._headers, data, repeatable=repeatable)
+        if refusal:
+            raise SessionLostError if response.status == 404 else refusal
+        await self._http.read(response)
+
+    async def close(self) -> None:
+        self._endpoint = None
+        await self._tasks.close()
+
+    async def _relay(self, response: aiohttp.ClientResponse, parser: SSEParser, first: list[Event]) -> None:
+        events: list[Event] | None = first
+        reason: MCPError = ConnectionClosedError(f"The connection to {self._http.name} ended")
+        try:
+            while events is not None:
+                for event in events:
+                    if event.name == sse.MESSAGE_EVENT and event.data:
+                        await self._inbox.receive(event.data)
+                events = await self._http.read_events(response, parser)
+        except MCPError as error:
+            reason = error
+        finally:
+            response.close()
+            self._endpoint = None
+            self._inbox.disconnected(reason)
+        self._inbox.session_lost()

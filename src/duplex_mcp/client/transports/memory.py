@@ -1,0 +1,37 @@
+"""A server in the same process."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from typing import Protocol, runtime_checkable
+
+from duplex_mcp.client.transports.base import Inbox, Transport
+
+
+class ServerConnection(Protocol):
+    async def receive(self, message: bytes, /) -> None: ...
+
+
+@runtime_checkable
+class InMemoryServer(Protocol):
+    """What the client needs of a `Server`."""
+
+    def connect(self, send: Callable[[bytes], Awaitable[None]], /) -> AbstractAsyncContextManager[ServerConnection]: ...
+
+
+class MemoryTransport(Transport):
+    def __init__(self, server: InMemoryServer, inbox: Inbox) -> None:
+        self._server = server
+        self._inbox = inbox
+        self._stack = AsyncExitStack()
+
+    async def open(self) -> None:
+        self._connection = await self._stack.enter_async_context(self._server.connect(self._inbox.receive))
+
+    async def send(self, data: bytes, *, repeatable: bool = False, headers: Mapping[str, str] | None = None) -> None:
+        await self._connection.receive(data)
+        # As on a real connection, a loop of calls lets other tasks run.
+        await asyncio.sleep(0)
+
+    async def close(self) -> None:
+        await self._stack.aclose()

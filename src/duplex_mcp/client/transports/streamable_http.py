@@ -1,0 +1,184 @@
+"""Streamable HTTP, for both eras. A call reads its own response in the caller's task."""
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import suppress
+
+import aiohttp
+
+from duplex_mcp.client.tasks import Tasks, logger
+from duplex_mcp.client.timing import backoff
+from duplex_mcp.client.transports.base import Call, Inbox, SessionLostError, Transport
+from duplex_mcp.client.transports.http import HTTP
+from duplex_mcp.protocol import sse
+from duplex_mcp.protocol.errors import PARSE_ERROR, ConnectionClosedError, MCPError
+from duplex_mcp.protocol.headers import LAST_EVENT_ID, PROTOCOL_VERSION, SESSION_ID
+from duplex_mcp.protocol.sse_parser import SSEParser
+
+STREAM_GRACE = 1.0
+"""How long to wait for a session's stream to open, for an answered call's stream to end, and for DELETE."""
+
+_POST_HEADERS = {"Accept": f"application/json, {sse.MEDIA_TYPE}", "Content-Type": "application/json"}
+
+
+class StreamableHTTPTransport(Transport):
+    has_request_streams = True
+
+    def __init__(self, http: HTTP, inbox: Inbox) -> None:
+        self._http = http
+        self._inbox = inbox
+        self._tasks = Tasks()
+        self._session: dict[str, str] = {}
+        """The headers of the current session. A new session gets a new dict, so a stream stays with its own."""
+        self._listener: asyncio.Task[None] | None = None
+
+    async def open(self) -> None:
+        self._session = {}
+        if self._listener:
+            self._listener.cancel()
+
+    def use_revision(self, revision: str) -> None:
+        self._session[PROTOCOL_VERSION] = revision
+
+    async def send(self, data: bytes, *, repeatable: bool = False, headers: Mapping[str, str] | None = None) -> None:
+        response, refusal = await self._post(data, {**_POST_HEADERS, **(headers or self._session)}, repeatable)
+        response.release()
+        if refusal:
+            raise refusal
+
+    async def request(self, call: Call) -> None:
+        session = self._session
+        headers = {**_POST_HEADERS, **(call.headers or session)}
+        response, refusal = await self._post(call.encode(), headers, call.repeatable)
+        if refusal:
+            call.status = response.status
+            call.settle(refusal)
+            return
+        if call.method == "initialize" and SESSION_ID in response.headers:
+            session[SESSION_ID] = response.headers[SESSION_ID]
+        if response.content_type == sse.MEDIA_TYPE:
+            await self._follow(call, response, session)
+            return
+        if response.content_type == "application/json":
+            await self._inbox.receive(await self._http.read(response), call)
+        response.release()
+        if call.outcome is None:
+            call.status = response.status
+            got = f"HTTP {response.status}, {response.content_type}"
+            call.settle(MCPError(PARSE_ERROR, f"{self._http.name} sent no MCP answer to {call.method} ({got})"))
+
+    async def listen(self) -> None:
+        tried = asyncio.Event()
+        self._listener = self._tasks.spawn(self._listen(self._session, tried))
+        # A server without a buffer drops what it sends before this stream is open. Some hold the headers back.
+        with suppress(TimeoutError):
+            await asyncio.wait_for(tried.wait(), STREAM_GRACE)
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        if SESSION_ID in self._session:
+            await self._http.delete(self._session, STREAM_GRACE)
+
+    async def _post(
+        self, data: bytes, headers: dict[str, str], repeatable: bool
+    ) -> tuple[aiohttp.ClientResponse, MCPError | None]:
+        response, refusal = await self._http.request("POST", self._http.url, headers, data, repeatable=repeatable)
+        if response.status == 404 and SESSION_ID in headers:
+            raise SessionLostError
+        return response, refusal
+
+    async def _get(self, session: dict[str, str], parser: SSEParser) -> tuple[aiohttp.ClientResponse, MCPError | None]:
+        parser.restart()
+        headers = {"Accept": sse.MEDIA_TYPE, **session}
+        if parser.last_id and parser.last_id.isprintable():
+            headers[LAST_EVENT_ID] = parser.last_id
+        return await self._http.request("GET", self._http.url, headers, repeatable=True)
+
+    async def _follow(self, call: Call, response: aiohttp.ClientResponse, session: dict[str, str]) -> None:
+        """Read a call's stream up to its answer, over as many connections as that takes."""
+        parser = SSEParser(self._http.max_bytes)
+        while True:
+            await self._relay(response, parser, call)
+            if call.outcome is not None:
+                return
+            lost = f"The connection to {self._http.name} ended before the answer to {call.method}"
+            # Only a stateless request has headers of its own, and its stream cannot be resumed.
+            if call.headers or not parser.last_id:
+                raise ConnectionClosedError(lost)
+            await asyncio.sleep(_reconnection_time(parser))
+            response, refusal = await self._get(session, parser)
+            if not _is_stream(response):
+                response.release()
+                raise ConnectionClosedError(f"{lost}, and cannot be resumed: {refusal or 'the stream is finished'}")
+
+    async def _relay(self, response: aiohttp.ClientResponse, parser: SSEParser, call: Call | None = None) -> None:
+        """Pass on messages until the connection ends or the call is answered."""
+        try:
+            while not (call and call.outcome is not None):
+                events = await self._http.read_events(response, parser)
+                if events is None:
+                    break
+                for event in events:
+                    if event.name == sse.MESSAGE_EVENT and event.data:
+                        await self._inbox.receive(event.data, call)
+        except BaseException:
+            response.close()
+            raise
+        if call and call.outcome is not None and not response.content.is_eof():
+            self._tasks.spawn(_await_end(response))
+        else:
+            response.release()
+
+    async def _listen(self, session: dict[str, str], tried: asyncio.Event) -> None:
+        """Keep the session's own stream open, for as long as the server offers one."""
+        parser = SSEParser(self._http.max_bytes)
+        waits = backoff()
+        has_opened = False
+        while True:
+            try:
+                response, _ = await self._get(session, parser)
+            except ConnectionClosedError:
+                await asyncio.sleep(next(waits))
+                continue
+            except MCPError as error:
+                logger.warning("The server refused to open the session's stream: %s", error)
+                return
+            finally:
+                tried.set()
+            if _is_stream(response):
+                has_opened, waits = True, backoff()
+                try:
+                    await self._relay(response, parser)
+                except MCPError as error:
+                    logger.warning("Skipped part of the session's stream: %s", error)
+                    parser.last_id = ""
+                await asyncio.sleep(_reconnection_time(parser))
+                continue
+            response.release()
+            if response.status in (408, 409, 429, 502, 503, 504) or (has_opened and response.status == 500):
+                await asyncio.sleep(next(waits))
+            elif not has_opened:
+                return
+            elif parser.last_id and response.status != 404:
+                parser.last_id = ""
+            else:
+                self._inbox.session_lost()
+                return
+
+
+def _is_stream(response: aiohttp.ClientResponse) -> bool:
+    return response.status == 200 and response.content_type == sse.MEDIA_TYPE
+
+
+def _reconnection_time(parser: SSEParser) -> float:
+    return 0.25 if parser.retry_ms is None else parser.retry_ms / 1000
+
+
+async def _await_end(response: aiohttp.ClientResponse) -> None:
+    """The end of a stream often trails its answer. Waiting for it keeps the connection for another call."""
+    try:
+        with suppress(TimeoutError, aiohttp.ClientError, OSError):
+            async with asyncio.timeout(STREAM_GRACE):
+                await response.content.wait_eof()
+    finally:
+        response.release()
