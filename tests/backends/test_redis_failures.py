@@ -157,6 +157,17 @@ async def test_a_cancelled_take_loses_nothing(workers, reconnects):
     assert await listener.take() == Batch([(2, b"2")], missed=1)
 
 
+async def test_a_promise_that_was_not_awaited_holds_no_room(workers):
+    a = await workers.worker(session_calls=1)
+    session = await new_session(a)
+    promising = asyncio.create_task(a.promise(session, "1", "call", b"lost"))
+    await asyncio.sleep(0)
+    promising.cancel()
+    await a.get_session(session)
+    assert await (await Listener.attach(a, session, "1")).next() == Batch([], ended=True)
+    await a.promise(session, "2", "call", b"lost")
+
+
 async def test_a_slow_event_loop_and_a_queue_are_no_outage(workers):
     a = await workers.worker()
     session = await new_session(a)

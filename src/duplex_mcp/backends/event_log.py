@@ -26,7 +26,9 @@ class EventLog:
         "size",
     )
 
-    def __init__(self, limits: Limits, *, resumable: bool, on_drop: Wake, on_read: Wake | None = None) -> None:
+    def __init__(
+        self, limits: Limits, *, resumable: bool, on_drop: Wake | None = None, on_read: Wake | None = None
+    ) -> None:
         self._on_drop = on_drop
         self._on_read = on_read
         self._limits = limits
@@ -117,8 +119,8 @@ class EventLog:
         removed = merged | dropped
         self._unsent = [entry for index, entry in enumerate(self._unsent) if index not in removed]
         self.size = sum(len(event.data) for _, event in self._unsent)
-        if dropped:
-            self._missed += len(dropped)
+        self._missed += len(dropped)
+        if dropped and self._on_drop:
             self._on_drop()
         if newest.kind is Kind.REQUEST and (refusal := overflow(len(self._unsent), self.size, limits)):
             self._unsent.pop()

@@ -1,5 +1,6 @@
 """The backend interface, on Redis."""
 
+import asyncio
 import json
 import secrets
 from collections.abc import Callable, Collection
@@ -18,6 +19,8 @@ from duplex_mcp.protocol.errors import UNAVAILABLE, MCPError, limit_exceeded
 
 CHUNK_BYTES = 4 * MIB  # what one chunk of a broadcast may write
 
+Promise = tuple[str, str, str]  # session, stream, call
+
 
 class RedisBackend(Backend):
     """Any worker can take any request, and sessions outlive the workers.
@@ -35,7 +38,7 @@ class RedisBackend(Backend):
         self._worker: Worker | None = None
         self._secret: bytes | None = None
         self._readers: set[RedisReader] = set()
-        self._unsettled: dict[tuple[str, str, str], tuple[str, bytes]] = {}  # outcomes that met an outage
+        self._unsettled: dict[Promise, tuple[str, bytes]] = {}  # outcomes that met an outage
         self._unsettled_size = 0
 
     def __repr__(self) -> str:
@@ -176,7 +179,14 @@ class RedisBackend(Backend):
                 await self._shed(unquote(session, errors="surrogatepass"), SESSION_STREAM)
 
     async def promise(self, session: str, stream: str, call: str, stand_in: bytes) -> None:
-        if await self._store.run("promise", escape(session), escape(stream), escape(call), stand_in) == REFUSED:
+        promise = (session, stream, call)
+        self._forget_outcome(promise)
+        try:
+            answer = await self._store.run("promise", *map(escape, promise), stand_in)
+        except (UnavailableError, asyncio.CancelledError):
+            self._keep_outcome(promise, "cancelled", b"")  # it may have been stored, and its call will not run
+            raise
+        if answer == REFUSED:
             raise limit_exceeded("session_calls", self.limits.session_calls)
 
     async def settle(self, session: str, stream: str, call: str, response: bytes | None) -> None:
@@ -184,25 +194,32 @@ class RedisBackend(Backend):
         outcome = ("cancelled", b"") if response is None else ("response", response)
         await self._store.link.complete(self._settle_or_keep(promise, *outcome))
 
-    async def _settle_or_keep(self, promise: tuple[str, str, str], outcome: str, response: bytes) -> None:
+    async def _settle_or_keep(self, promise: Promise, outcome: str, response: bytes) -> None:
         try:
             await self._settle(promise, outcome, response)
         except UnavailableError:
-            # This worker is alive, so nobody else will keep the promise.
-            if promise not in self._unsettled:
-                if self._unsettled_size + len(response) > self.limits.retry_cache_bytes:
-                    outcome, response = "stand-in", b""
-                self._unsettled[promise] = (outcome, response)
-                self._unsettled_size += len(response)
+            self._keep_outcome(promise, outcome, response)
             raise
 
-    async def _settle_again(self) -> None:
-        for promise, (outcome, response) in list(self._unsettled.items()):
-            await self._settle(promise, outcome, response)
-            if self._unsettled.pop(promise, None):
-                self._unsettled_size -= len(response)
+    def _keep_outcome(self, promise: Promise, outcome: str, response: bytes) -> None:
+        """To try again later: while this worker lives, nobody else will settle its promises."""
+        self._forget_outcome(promise)
+        if self._unsettled_size + len(response) > self.limits.retry_cache_bytes:
+            outcome, response = "stand-in", b""
+        self._unsettled[promise] = (outcome, response)
+        self._unsettled_size += len(response)
 
-    async def _settle(self, promise: tuple[str, str, str], outcome: str, response: bytes) -> None:
+    def _forget_outcome(self, promise: Promise) -> None:
+        if kept := self._unsettled.pop(promise, None):
+            self._unsettled_size -= len(kept[1])
+
+    async def _settle_again(self) -> None:
+        while self._unsettled:
+            promise, outcome = next(iter(self._unsettled.items()))
+            await self._settle(promise, *outcome)
+            self._forget_outcome(promise)
+
+    async def _settle(self, promise: Promise, outcome: str, response: bytes) -> None:
         if await self._store.run("settle", *map(escape, promise), outcome, response):
             await self._shed(*promise[:2])
 
