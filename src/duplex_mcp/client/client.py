@@ -4,6 +4,7 @@ import os
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from functools import partial
+from importlib import metadata
 from typing import Any, Self, TypeVar, overload
 
 from pydantic import BaseModel
@@ -64,7 +65,7 @@ class Client(ClientMethods):
         env: Variables that a command gets on top of this process's.
         cwd: A command's working directory.
         name: What the client calls itself.
-        version: The version that goes with `name`.
+        version: The version that goes with `name`. By default, this package's.
         timeout: Seconds for a request, without the time spent in callbacks.
         reconnect_timeout: Seconds for which an HTTP server may be unreachable before calls fail.
         max_message_bytes: The largest message to take from the server.
@@ -89,7 +90,7 @@ class Client(ClientMethods):
         env: Mapping[str, str] | None = None,
         cwd: str | os.PathLike[str] | None = None,
         name: str = "duplex-mcp",
-        version: str = "0.1.0",
+        version: str | None = None,
         timeout: float = 60.0,
         reconnect_timeout: float = 3.0,
         max_message_bytes: int = 128 * MIB,
@@ -119,7 +120,7 @@ class Client(ClientMethods):
             Exchange, callbacks, on_log=on_log, on_notification=on_notification, timeout=timeout
         )
         self._pinned = revision
-        self._info = Implementation(name=name, version=version)
+        self._info = Implementation(name=name, version=version or metadata.version("duplex-mcp"))
         self._log_level = LoggingLevel(log_level or "info").value if log_level or on_log else None
         self._stack: AsyncExitStack | None = None
         self._connection: Connection | None = None
@@ -252,13 +253,14 @@ class Client(ClientMethods):
         on_progress: ProgressCallback | None,
     ) -> R:
         connection = self._connected
+        deadline = Deadline(connection.exchange.timeout if timeout is None else timeout, method)
         try:
-            async with Deadline(connection.exchange.timeout if timeout is None else timeout, method):
+            async with deadline:
                 answer = await perform(connection, method, params, on_progress)
         except MCPError:
-            await connection.exchange.notices.delivered()
+            await connection.exchange.notices.delivered(deadline)
             raise
-        await connection.exchange.notices.delivered()
+        await connection.exchange.notices.delivered(deadline)
         if issubclass(result, Model):
             return read(result.from_wire, answer, f"{method} result")
         own_fields = {key: value for key, value in answer.items() if key not in ("resultType", "_meta")}

@@ -4,7 +4,6 @@ import asyncio
 import itertools
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import TypeVar
 
 from duplex_mcp.client.exchange import Exchange
@@ -12,9 +11,9 @@ from duplex_mcp.client.mirror import Mirror
 from duplex_mcp.client.reading import read
 from duplex_mcp.client.tasks import logger
 from duplex_mcp.client.timing import Deadline, backoff, current_deadline
-from duplex_mcp.client.transports.base import Call, SessionLostError
+from duplex_mcp.client.transports.base import Call, SessionLostError, may_pass
 from duplex_mcp.protocol.capabilities import supports
-from duplex_mcp.protocol.errors import UNSUPPORTED_REVISION, ConnectionClosedError, MCPError, RequestTimeoutError
+from duplex_mcp.protocol.errors import UNSUPPORTED_REVISION, ConnectionClosedError, MCPError
 from duplex_mcp.protocol.jsonrpc import JSONObject, encode_notification
 from duplex_mcp.protocol.projection import project
 from duplex_mcp_types import DiscoverResult, Implementation, InitializeResult, LoggingLevel, matrix
@@ -32,7 +31,6 @@ class Connection:
         self.subscribed = set[str]()
         self.watched = Counter[str]()
         """How many watches want each URI. A session subscribes to these, and to those in `subscribed`."""
-        self.on_renewed: Callable[[], None] = lambda: None
         self.server_info: Implementation | None = None
         self.capabilities: JSONObject = {}
         self.instructions: str | None = None
@@ -166,12 +164,12 @@ class Connection:
         while self._lost_session == self._session or self._renewing.locked():
             await asyncio.sleep(next(waits))
             try:
-                with suppress(ConnectionClosedError, RequestTimeoutError):
-                    async with Deadline(self.exchange.timeout, "initialize"):
-                        await self._renew()
+                async with Deadline(self.exchange.timeout, "initialize"):
+                    await self._renew()
             except MCPError as error:
-                logger.warning("Cannot open a new session: %s", error)
-                return
+                if not may_pass(error):
+                    logger.warning("Cannot open a new session: %s", error)
+                    return
 
     async def _renew(self) -> None:
         async with self._renewing:
@@ -187,4 +185,4 @@ class Connection:
             except BaseException:
                 self._lose(self._session)
                 raise
-            self.on_renewed()
+            self.exchange.missed()

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from duplex_mcp.client.callbacks import CallbackError, Callbacks
 from duplex_mcp.client.notices import Notices
@@ -23,12 +23,14 @@ CANCEL_GRACE = 1.0
 """How long closing waits for cancellations to reach the server."""
 
 LogCallback: TypeAlias = Callable[[LoggingMessageNotificationParams], object]
-NotificationCallback: TypeAlias = Callable[[str, JSONObject], object]
+NotificationCallback: TypeAlias = Callable[[str, Any], object]
+"""Takes a method and its params as JSON: an object, or the array that a custom notification may have."""
 
 
 class Exchange:
     transport: Transport
     on_session_lost: Callable[[], None]
+    on_missed: Callable[[], None]
     on_change: Callable[[str, JSONObject], None]
     """Takes a session's notifications, for those that watch."""
 
@@ -104,6 +106,9 @@ class Exchange:
             call.settle(ConnectionClosedError(error.message, error.data))
         self.stop_answering()
 
+    def missed(self) -> None:
+        self.on_missed()
+
     def session_lost(self) -> None:
         self.on_session_lost()
 
@@ -132,6 +137,8 @@ class Exchange:
             except MCPError as error:
                 if isinstance(error, EnvelopeError) and error.id in self._pending and "method" not in item:
                     self._pending[error.id].settle(MCPError(error.code, f"The server's answer is malformed. {error}"))
+                elif self._on_notification and _has_array_params(item):
+                    await self.notices.post(partial(self._on_notification, item["method"], item["params"]), ())
                 else:
                     logger.warning("Ignored a message from the server: %s", error)
 
@@ -219,6 +226,14 @@ class Exchange:
         with suppress(MCPError):
             async with Deadline(self.timeout, "a cancellation"):
                 await self.transport.send(notification, repeatable=True)
+
+
+def _has_array_params(item: object) -> bool:
+    """JSON-RPC allows such a notification, though MCP's own methods have none."""
+    match item:
+        case {"method": str(), "params": list(), **rest}:
+            return "id" not in rest
+    return False
 
 
 def _find(calls: dict[RequestId, Call], key: object) -> Call | None:

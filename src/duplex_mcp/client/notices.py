@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from weakref import WeakSet
 
 from duplex_mcp.client.callbacks import resolve
 from duplex_mcp.client.tasks import Tasks, logger
@@ -19,17 +20,24 @@ class Notices:
     def __init__(self, tasks: Tasks) -> None:
         self._tasks = tasks
         self._backlog: deque[tuple[Callable[[], object], Sequence[Deadline | None]]] = deque()
+        self._concerned = WeakSet[Deadline]()
         self._worker: asyncio.Task[None] | None = None
 
     async def post(self, deliver: Callable[[], object], deadlines: Sequence[Deadline | None]) -> None:
         """Queue a callback, during which `deadlines` stand still."""
         self._backlog.append((deliver, deadlines))
+        self._concerned.update(filter(None, deadlines))
         if not self._worker:
             self._worker = self._tasks.spawn(self._work())
         elif len(self._backlog) > MAX_BACKLOG:
-            await self.delivered()
+            await self._catch_up()
 
-    async def delivered(self) -> None:
+    async def delivered(self, deadline: Deadline | None) -> None:
+        """Wait for the callbacks that concern the request with this deadline."""
+        if self._worker and deadline in self._concerned:
+            await self._catch_up()
+
+    async def _catch_up(self) -> None:
         """Wait for what is queued now. A call that a callback makes cannot wait for that callback."""
         if self._worker and not _in_callback.get():
             reached = asyncio.get_running_loop().create_future()

@@ -6,7 +6,7 @@ from typing import Protocol, TypeVar
 
 from duplex_mcp.client.connection import Connection
 from duplex_mcp.client.reading import read
-from duplex_mcp.client.timing import backoff, paused
+from duplex_mcp.client.timing import backoff, current_deadline, paused
 from duplex_mcp.protocol.capabilities import require
 from duplex_mcp.protocol.errors import HEADER_MISMATCH, INVALID_PARAMS, LIMIT_EXCEEDED, MCPError, MissingCapabilityError
 from duplex_mcp.protocol.jsonrpc import JSONObject
@@ -95,7 +95,7 @@ async def _gather_inputs(connection: Connection, result: JSONObject) -> JSONObje
     inputs: JSONObject = {} if state is None else {"requestState": state}
     if requests := result.get("inputRequests"):
         with paused():
-            await connection.exchange.notices.delivered()
+            await connection.exchange.notices.delivered(current_deadline.get())
             inputs["inputResponses"] = await connection.exchange.callbacks.answer_all(requests, connection.revision)
     return inputs
 

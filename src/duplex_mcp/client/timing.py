@@ -10,15 +10,11 @@ from typing import Self
 
 from duplex_mcp.protocol.errors import RequestTimeoutError
 
-LONGEST_BACKOFF = 1.0
-
 current_deadline: ContextVar["Deadline | None"] = ContextVar("current_deadline", default=None)
 
 
 class Deadline:
     """`asyncio.timeout` that can be paused, and raises RequestTimeoutError."""
-
-    __slots__ = ("_method", "_outer", "_pauses", "_remaining", "_running", "_seconds", "_timeout", "_token")
 
     def __init__(self, seconds: float, method: str) -> None:
         self._seconds = seconds
@@ -76,7 +72,7 @@ def paused(deadlines: Iterable[Deadline | None] | None = None) -> Iterator[None]
             deadline.resume()
 
 
-def backoff(longest: float = LONGEST_BACKOFF) -> Iterator[float]:
+def backoff(longest: float = 1.0) -> Iterator[float]:
     """Growing waits, spread so that the clients of a restarted server do not all return together."""
     wait = 0.05
     while True:

@@ -9,10 +9,9 @@ from typing import Literal, Self, TypeAlias
 
 from duplex_mcp.client.connection import Connection
 from duplex_mcp.client.timing import Deadline, backoff, current_deadline
+from duplex_mcp.client.transports.base import may_pass
 from duplex_mcp.protocol.capabilities import supports
 from duplex_mcp.protocol.errors import (
-    CONNECTION_CLOSED,
-    UNAVAILABLE,
     ConnectionClosedError,
     MCPError,
     MissingCapabilityError,
@@ -96,7 +95,7 @@ class Watches:
         self._connection = connection
         self._open: list[Watch] = []
         connection.exchange.on_change = self._notified
-        connection.on_renewed = self._missed
+        connection.exchange.on_missed = self._missed
 
     @asynccontextmanager
     async def open(self, watched: Sequence[Change]) -> AsyncIterator[Watch]:
@@ -154,6 +153,9 @@ class Watches:
         async with Deadline(exchange.timeout, "subscriptions/listen") as deadline:
             listener = exchange.tasks.spawn(self._listen(watch, started, deadline))
             try:
+                await asyncio.wait([started, listener], return_when=asyncio.FIRST_COMPLETED)
+                if not started.done():
+                    exchange.check_open()
                 await started
             except BaseException:
                 listener.cancel()
@@ -197,8 +199,7 @@ class Watches:
             if not started.done():
                 started.set_exception(error)
                 return
-            is_passing = isinstance(error, MCPError) and error.code in (CONNECTION_CLOSED, UNAVAILABLE)
-            if not is_passing:
+            if not may_pass(error):
                 watch.end(error)
                 return
             await asyncio.sleep(next(waits))

@@ -8,7 +8,14 @@ from typing import Protocol
 
 from duplex_mcp.client.callbacks import CallbackError
 from duplex_mcp.client.timing import Deadline
-from duplex_mcp.protocol.errors import LIMIT_EXCEEDED, ConnectionClosedError, MCPError
+from duplex_mcp.protocol.errors import (
+    CONNECTION_CLOSED,
+    LIMIT_EXCEEDED,
+    REQUEST_TIMEOUT,
+    UNAVAILABLE,
+    ConnectionClosedError,
+    MCPError,
+)
 from duplex_mcp.protocol.jsonrpc import JSONObject, encode_request
 from duplex_mcp_types.methods import ProgressCallback
 
@@ -57,6 +64,9 @@ class Inbox(Protocol):
     def disconnected(self, error: MCPError, *, for_good: bool = False) -> None:
         """No pending call will be answered. Unless it is for good, a new session may be opened."""
 
+    def missed(self) -> None:
+        """Notifications may have been sent while there was no stream to take them."""
+
     def session_lost(self) -> None:
         """The session is gone, so a new one is needed to hear from the server."""
 
@@ -90,6 +100,11 @@ class Transport(ABC):
 
     async def listen(self) -> None:  # noqa: B027
         """Start to take the messages of a session that belong to no request."""
+
+
+def may_pass(error: Exception) -> bool:
+    """Whether it is the kind of failure that a server's restart causes."""
+    return isinstance(error, MCPError) and error.code in (CONNECTION_CLOSED, REQUEST_TIMEOUT, UNAVAILABLE)
 
 
 def too_large(max_bytes: int) -> MCPError:

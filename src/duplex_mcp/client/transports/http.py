@@ -1,6 +1,7 @@
 """HTTP requests to one origin: credentials, redirects, and trying again where that is safe."""
 
 import asyncio
+import socket
 import time
 import urllib.request
 from collections.abc import Awaitable, Mapping
@@ -39,7 +40,9 @@ class HTTP:
         self._has_answered = False
         self._session = aiohttp.ClientSession(
             # No cap on connections: every running call may hold one, and answering the server needs another.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_CONNECTION_TIMEOUT),
+            connector=aiohttp.TCPConnector(
+                limit=0, keepalive_timeout=IDLE_CONNECTION_TIMEOUT, socket_factory=_probed_socket
+            ),
             timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT),
             headers=headers,
             proxy=_proxy_for(self.url),
@@ -171,6 +174,16 @@ class HTTP:
         code = FORBIDDEN if status in (401, 403) else UNAVAILABLE if status >= 500 else INVALID_REQUEST
         message = f"{self.name} answered HTTP {status} {response.reason or ''}".rstrip()
         return MCPError(code, f"{message}: {detail}" if detail else message, {"status": status})
+
+
+def _probed_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """TCP keep-alive ends a quiet stream within a minute when the server's host has vanished."""
+    probed = socket.socket(*address[:3])
+    probed.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 3)):
+        if hasattr(socket, name):
+            probed.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return probed
 
 
 def _error_in(body: bytes) -> MCPError | None:

@@ -146,6 +146,8 @@ class StreamableHTTPTransport(Transport):
             finally:
                 tried.set()
             if _is_stream(response):
+                if has_opened and not parser.last_id:
+                    self._inbox.missed()
                 has_opened, waits = True, backoff()
                 try:
                     await self._relay(response, parser)
@@ -171,7 +173,7 @@ def _is_stream(response: aiohttp.ClientResponse) -> bool:
 
 
 def _reconnection_time(parser: SSEParser) -> float:
-    return 0.25 if parser.retry_ms is None else parser.retry_ms / 1000
+    return 0.25 if parser.retry_ms is None else max(parser.retry_ms, 10) / 1000
 
 
 async def _await_end(response: aiohttp.ClientResponse) -> None:
