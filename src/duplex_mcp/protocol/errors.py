@@ -78,3 +78,7 @@ def error_from_wire(error: dict[str, Any]) -> MCPError:
     if code == MISSING_CAPABILITY or names_capability:
         return MissingCapabilityError(message, data, code=code)
     return MCPError(code, message, data)
+
+
+def method_not_found(method: str) -> MCPError:
+    return MCPError(METHOD_NOT_FOUND, f"Method not found: {method:.200}")

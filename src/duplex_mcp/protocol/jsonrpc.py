@@ -5,7 +5,7 @@ What is encoded here holds no raw line break of any kind, so it fits one SSE `da
 """
 
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 from pydantic_core import from_json, to_json
 
@@ -52,7 +52,7 @@ def load(body: bytes) -> Any:
         raise MCPError(PARSE_ERROR, f"Parse error: {error}") from None
 
 
-def is_id(value: object) -> bool:
+def is_id(value: object) -> TypeGuard[RequestId]:
     return type(value) is str or type(value) is int
 
 
@@ -125,9 +125,9 @@ def encode_notification(method: str, params: JSONObject | list[Any] | None = Non
 
 
 def encode_response(id: RequestId | None, outcome: JSONObject | bytes | MCPError) -> bytes:
-    """A result may come as bytes that `dump` made earlier. An error for an unreadable request has a null id."""
+    """A result may come as bytes that `dump` made earlier. An error for an unreadable request has no id."""
     if isinstance(outcome, MCPError):
-        return dump({"jsonrpc": "2.0", "id": id, "error": outcome.to_wire()})
+        return dump({"jsonrpc": "2.0", **({} if id is None else {"id": id}), "error": outcome.to_wire()})
     if isinstance(outcome, bytes):
         return b'{"jsonrpc":"2.0","id":%b,"result":%b}' % (dump(id), outcome)
     return dump({"jsonrpc": "2.0", "id": id, "result": outcome})

@@ -1,0 +1,14 @@
+"""Serving over HTTP, in a Litestar application or in any ASGI host."""
+
+from duplex_mcp.litestar.plugin import DEFAULT_MESSAGE_PATH, DEFAULT_PATH, DEFAULT_SSE_PATH, MCPPlugin, create_app
+from duplex_mcp.protocol.sse import ENDPOINT_EVENT, MESSAGE_EVENT
+
+__all__ = [
+    "DEFAULT_MESSAGE_PATH",
+    "DEFAULT_PATH",
+    "DEFAULT_SSE_PATH",
+    "ENDPOINT_EVENT",
+    "MESSAGE_EVENT",
+    "MCPPlugin",
+    "create_app",
+]

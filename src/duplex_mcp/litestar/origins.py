@@ -1,0 +1,43 @@
+"""The Origin check, which keeps web pages from reaching a local server through DNS rebinding."""
+
+import ipaddress
+from collections.abc import Iterable
+from urllib.parse import urlsplit
+
+from duplex_mcp.litestar.refusal import Refusal
+
+_DEFAULT_PORTS = {"http": 80, "https": 443}
+
+
+class Origins:
+    def __init__(self, allowed: Iterable[str]) -> None:
+        allowed = [allowed] if isinstance(allowed, str) else list(allowed)
+        self._any = "*" in allowed
+        self._allowed = {origin: _parts(origin) for origin in allowed if origin != "*"}
+        for origin, parts in self._allowed.items():
+            if parts is None:
+                raise ValueError(
+                    f'allowed_origins takes origins like "https://app.example.com", or "*", not {origin!r}'
+                )
+
+    def check(self, origin: str) -> None:
+        parts = _parts(origin)
+        if not (self._any or (parts and (_is_loopback(parts[1]) or parts in self._allowed.values()))):
+            raise Refusal(403, f"Origin {origin!r:.200} is not allowed: add it to allowed_origins")
+
+
+def _parts(origin: str) -> tuple[str, str, int | None] | None:
+    try:
+        url = urlsplit(origin.strip())
+        if url.scheme and url.hostname and url.username is None and url.path in ("", "/"):
+            return url.scheme, url.hostname, url.port or _DEFAULT_PORTS.get(url.scheme)
+    except ValueError:
+        pass
+    return None
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")

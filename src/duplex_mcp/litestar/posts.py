@@ -1,0 +1,156 @@
+"""The response to a POST: plain JSON, until the call has something to send first or a keep-alive is due."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from contextlib import suppress
+
+from duplex_mcp.backends.base import SESSION_STREAM, Event, Kind, SessionRecord
+from duplex_mcp.backends.event_log import EventLog
+from duplex_mcp.litestar.refusal import RETRY_AFTER, Headers, status_of_response
+from duplex_mcp.litestar.streams import POLLING_SINCE, opening_frame, pump
+from duplex_mcp.litestar.visit import Visit
+from duplex_mcp.protocol import sse
+from duplex_mcp.protocol.errors import MCPError
+from duplex_mcp.server.exchange import Reply
+from duplex_mcp.server.intake import Incoming
+from duplex_mcp.server.replies import StreamReply, local_log
+from duplex_mcp.server.worker import Worker
+
+
+class Post(Reply, ABC):
+    __slots__ = ("_visit", "done", "error_code", "response")
+
+    def __init__(self, visit: Visit) -> None:
+        self._visit = visit
+        self.done = False
+        self.response: bytes | None = None
+        self.error_code: int | None = None
+
+    async def finish(self, response: bytes | None, error_code: int | None = None) -> None:
+        self.done, self.response, self.error_code = True, response, error_code
+        self._visit.wake()
+
+    @abstractmethod
+    async def _has_stream(self, *, wanted: bool) -> bool: ...
+
+    @abstractmethod
+    async def _write_stream(self) -> None: ...
+
+    async def serve(self, headers_if_fine: Headers = ()) -> None:
+        visit = self._visit
+        await asyncio.sleep(0)  # most calls end in their first step, and need no watching for a disconnect
+        while not visit.gone:
+            if await self._has_stream(wanted=visit.needs_keep_alive and not self.done and not headers_if_fine):
+                await self._write_stream()
+                return
+            if self.done:
+                break
+            await visit.wait()
+        if self.response is not None:
+            status = status_of_response(self.error_code)
+            headers = headers_if_fine if self.error_code is None else [RETRY_AFTER] if status == 503 else ()
+            await visit.respond(status, self.response, headers)
+        elif not visit.gone:  # cancelled: an empty stream is the one response that carries no message
+            await visit.start_stream(sse.KEEP_ALIVE)
+            await visit.write(b"", last=True)
+
+
+class StatelessPost(Post):
+    """Its stream stays in this process, as it cannot be resumed."""
+
+    __slots__ = ("_log", "wants_logs")
+
+    def __init__(self, visit: Visit) -> None:
+        super().__init__(visit)
+        self._log: EventLog | None = None
+        self.wants_logs = False
+
+    async def send(self, event: Event) -> None:
+        if await self._has_stream(wanted=not self.done) and self._log:
+            self._log.append(event)
+            self._visit.wake()
+
+    async def finish(self, response: bytes | None, error_code: int | None = None) -> None:
+        if self._log:
+            if response is not None:
+                self._log.append(Event(Kind.RESPONSE, response))
+            self._log.finish()
+            response = None
+        await super().finish(response, error_code)
+
+    async def _has_stream(self, *, wanted: bool) -> bool:
+        if wanted and self._log is None and self._visit.accepts_stream:
+            self._log = local_log(self._visit.limits)
+        return self._log is not None
+
+    async def _write_stream(self) -> None:
+        if self._log and (reader := self._log.attach(None, self._visit.wake)):
+            await self._visit.start_stream(sse.KEEP_ALIVE)
+            await pump(self._visit, reader, tell_missed=self.wants_logs)
+
+
+class SessionPost(Post):
+    """Its stream is in the backend, where the client can resume it."""
+
+    __slots__ = ("_client", "_incoming", "_opening", "_stream", "_worker")
+
+    def __init__(self, visit: Visit, worker: Worker, client: SessionRecord, incoming: Incoming) -> None:
+        super().__init__(visit)
+        self._worker = worker
+        self._client = client
+        self._incoming = incoming
+        self._opening: asyncio.Lock | None = None
+        self._stream: StreamReply | None = None
+
+    async def send(self, event: Event) -> None:
+        await self._open()
+        if self._stream:
+            await self._stream.send(event)
+        else:
+            await self._worker.backend.append(self._client.id, SESSION_STREAM, event)
+
+    async def finish(self, response: bytes | None, error_code: int | None = None) -> None:
+        if self._opening:
+            async with self._opening:  # a stream may be opening
+                self.done = True
+        if self._stream:
+            await self._stream.finish(response)
+        else:
+            await super().finish(response, error_code)
+
+    async def release(self) -> None:
+        if self._client.revision >= POLLING_SINCE:
+            await self._open()
+            self._visit.closing = True
+            self._visit.wake()
+
+    async def _open(self) -> None:
+        """A client that takes no stream, or left before it got one, is sent things on the session's stream."""
+        self._opening = self._opening or asyncio.Lock()
+        async with self._opening:
+            if self._stream is None and not self.done and self._visit.accepts_stream and not self._visit.gone:
+                stream = StreamReply(self._worker, self._client.id, self._incoming)
+                await stream.open()
+                self._stream = stream
+                self._visit.wake()
+
+    async def _has_stream(self, *, wanted: bool) -> bool:
+        if wanted:
+            with suppress(MCPError):
+                await self._open()
+        return self._stream is not None
+
+    async def _write_stream(self) -> None:
+        assert self._stream
+        visit, stream = self._visit, self._stream.stream
+        await visit.start_stream(opening_frame(self._client.revision, stream, 0))
+        reader = None
+        with suppress(MCPError):  # the client resumes, and is told then what is wrong
+            reader = await self._worker.backend.attach(self._client.id, stream, 0, visit.wake)
+        if reader is None:
+            await visit.write(b"", last=True)
+            return
+        try:
+            await pump(visit, reader, stream=stream)
+        finally:
+            await reader.close()

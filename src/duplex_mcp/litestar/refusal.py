@@ -1,0 +1,47 @@
+"""Turning a request down, with an HTTP status and a JSON-RPC error."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from duplex_mcp.protocol import errors
+from duplex_mcp.protocol.errors import MCPError
+from duplex_mcp.protocol.jsonrpc import EnvelopeError, RequestId, encode_response
+
+Headers: TypeAlias = Sequence[tuple[bytes, bytes]]
+
+RETRY_AFTER = (b"retry-after", b"1")
+
+_STATUS_BY_CODE = {errors.METHOD_NOT_FOUND: 404, errors.UNAVAILABLE: 503, errors.CALL_LOST: 410, errors.FORBIDDEN: 403}
+_STATUS_BY_LIMIT = {"body_bytes": 413, "nesting": 400, "batch_size": 400, "request_state_bytes": 400}
+
+
+class Refusal(Exception):
+    """The request was not started."""
+
+    def __init__(
+        self, status: int, error: MCPError | str, *, id: RequestId | None = None, headers: Headers = ()
+    ) -> None:
+        super().__init__(error)
+        self.status = status
+        self.error = MCPError(errors.INVALID_REQUEST, error) if isinstance(error, str) else error
+        self.id = id
+        self.headers = [*headers, RETRY_AFTER] if status == 503 else headers
+
+    @classmethod
+    def of(cls, error: MCPError, id: RequestId | None = None) -> "Refusal":
+        if error.code == errors.LIMIT_EXCEEDED:
+            status = _STATUS_BY_LIMIT.get(error.data["limit"], 503)
+        else:
+            status = _STATUS_BY_CODE.get(error.code, 400)
+        if status == 503:
+            error = MCPError(error.code, error.message, {**(error.data or {}), "retryable": True})
+        return cls(status, error, id=error.id if isinstance(error, EnvelopeError) else id)
+
+    @property
+    def body(self) -> bytes:
+        return encode_response(self.id, self.error)
+
+
+def status_of_response(error_code: int | None) -> int:
+    """For a call that did start. Most errors are an ordinary response, and a 404 would mean "no such session"."""
+    return {errors.MISSING_CAPABILITY: 400, errors.UNAVAILABLE: 503}.get(error_code, 200) if error_code else 200

@@ -1,0 +1,63 @@
+"""What every request passes through on its way to a transport: Origin, method, admission, and refusals."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TypeAlias
+
+from litestar import asgi
+from litestar.enums import ScopeType
+from litestar.handlers import ASGIRouteHandler
+from litestar.types import Receive, Scope, Send
+
+from duplex_mcp.litestar.caller import HTTPCaller
+from duplex_mcp.litestar.origins import Origins
+from duplex_mcp.litestar.refusal import Refusal
+from duplex_mcp.litestar.service import Service
+from duplex_mcp.litestar.visit import Visit
+from duplex_mcp.protocol.errors import MCPError
+from duplex_mcp.server.caller import Caller
+from duplex_mcp.server.worker import Worker
+
+Endpoint: TypeAlias = Callable[[Visit, Worker, Caller], Awaitable[None]]
+
+
+def route(path: str, endpoints: Mapping[str, Endpoint], service: Service, origins: Origins) -> ASGIRouteHandler:
+    """Closures, because Litestar deep-copies routers, and with them the object of a bound method."""
+
+    async def serve(visit: Visit, method: str) -> None:
+        try:
+            if (origin := visit.header(b"origin")) is not None:
+                origins.check(origin)
+            if method not in endpoints:
+                allowed = ", ".join(endpoints)
+                raise Refusal(
+                    405, f"{method} is not served here: use {allowed}", headers=[(b"allow", allowed.encode())]
+                )
+            await endpoints[method](visit, await service.worker(), HTTPCaller(visit.scope, None))
+        except (Refusal, MCPError) as raised:
+            refusal = raised if isinstance(raised, Refusal) else Refusal.of(raised)
+            await visit.respond(refusal.status, refusal.body, refusal.headers)
+
+    @asgi(path, copy_scope=False, opt={"exclude_from_csrf": True})
+    async def mcp(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != ScopeType.HTTP:
+            await send({"type": "websocket.close", "code": 1008, "reason": "MCP is served over HTTP"})
+            return
+        visit = Visit(scope, receive, send, service.limits)
+        service.visits.add(visit)
+        try:
+            await serve(visit, scope["method"])
+        except asyncio.CancelledError:
+            if not visit.stalled or (task := asyncio.current_task()) is None or task.uncancel():
+                raise
+            service.gave_up = True
+            if not visit.responding:
+                refusal = Refusal(
+                    408, f"The body took longer than the limit read_timeout ({visit.limits.read_timeout})"
+                )
+                await visit.respond(refusal.status, refusal.body, [(b"connection", b"close")])
+        finally:
+            visit.end()
+            service.visits.remove(visit)
+
+    return mcp

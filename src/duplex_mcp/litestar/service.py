@@ -1,0 +1,115 @@
+"""A plugin at run time: the worker that it keeps running, its open visits, their one clock, and their end."""
+
+import asyncio
+import signal
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+from duplex_mcp.litestar.signals import Interception
+from duplex_mcp.litestar.visit import Visit
+from duplex_mcp.protocol.errors import MCPError
+from duplex_mcp.server.core import Core
+from duplex_mcp.server.dispatch import shutting_down
+from duplex_mcp.server.worker import Worker
+
+FLUSH_SECONDS = 3.0  # at a shutdown, for clients to take their last messages
+
+
+class Service:
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self.limits = core.limits
+        self.visits: set[Visit] = set()
+        self._worker: Worker | None = None
+        self._run: asyncio.Task[None] | None = None
+        self._closed = False
+        self.gave_up = False  # on some client, whose connection may linger
+
+    async def worker(self) -> Worker:
+        if self._closed:
+            raise shutting_down()
+        return self._worker or await self._start()
+
+    async def _tick(self) -> None:
+        limits = self.limits
+        step = min(limits.keep_alive_interval, limits.read_timeout, limits.write_timeout) / 4
+        while True:
+            await asyncio.sleep(step)
+            for visit in self.visits:
+                visit.tick(step)
+
+    @asynccontextmanager
+    async def lifespan(self, app: object) -> AsyncIterator[None]:
+        self._closed = False
+        await self._start(has_lifespan=True)
+        try:
+            yield
+        finally:
+            await self.close()
+            await self._stop()
+
+    async def _start(self, *, has_lifespan: bool = False) -> Worker:
+        """A request starts us where no lifespan did: under a Router of the user's, or mounted in another framework."""
+        if self._run is None or self._run.done():
+            self._ready: asyncio.Future[Worker] = asyncio.get_running_loop().create_future()
+            self._run = asyncio.create_task(self._keep_running(has_lifespan))
+        run, ready = self._run, self._ready
+        either: list[asyncio.Future[Any]] = [ready, run]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if not ready.done():
+            run.result()
+        return ready.result()
+
+    async def _keep_running(self, has_lifespan: bool) -> None:
+        self._core.catalog.build(self._core.catalog.injector)
+        signalled = asyncio.Event()
+        interception = Interception(signalled.set)
+        try:
+            async with self._core.running() as self._worker:
+                self._worker.spawn(self._tick())
+                self._ready.set_result(self._worker)
+                await signalled.wait()
+                await self.close()
+                if has_lifespan:  # then the server's own shutdown ends this task, in order with the app's other hooks
+                    await self._hand_over(interception)
+            self._worker = None
+            await self._hand_over(interception)
+        finally:
+            self._worker, self._closed = None, False
+            interception.restore()
+
+    async def _hand_over(self, interception: Interception) -> None:
+        interception.pass_on(interception.caught or signal.SIGTERM)
+        # uvicorn waits for ever on a connection whose client has stopped reading, unless it is interrupted again.
+        await asyncio.sleep(FLUSH_SECONDS if self.gave_up else self.limits.shutdown_grace)
+        interception.pass_on(signal.SIGINT)
+        await asyncio.Future()
+
+    async def _stop(self) -> None:
+        if run := self._run:
+            run.cancel()
+            await asyncio.wait([run])
+            if not run.cancelled():
+                run.result()
+
+    async def close(self, grace: float | None = None) -> None:
+        """Drain the worker, then end every stream."""
+        worker = self._worker
+        if worker and not self._closed:
+            await worker.drain(worker.limits.shutdown_grace if grace is None else grace)
+        self._closed = True
+        deadline = asyncio.get_running_loop().time() + FLUSH_SECONDS
+        for visit in self.visits:
+            visit.closing = True
+            visit.wake()
+        while self.visits and asyncio.get_running_loop().time() < deadline:
+            await asyncio.sleep(0.01)
+        for visit in self.visits:
+            if visit.blocked_for is not None:
+                self.gave_up = True
+                visit.give_up()
+        if worker and not worker.backend.shared:
+            with suppress(MCPError):
+                for client in await worker.backend.list_sessions():
+                    await worker.close_session(client.id)

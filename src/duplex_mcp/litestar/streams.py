@@ -1,0 +1,38 @@
+"""Writing a stream's events to an HTTP response."""
+
+from duplex_mcp.backends.base import Batch, Reader
+from duplex_mcp.litestar.visit import Visit
+from duplex_mcp.protocol import sse
+from duplex_mcp.protocol.errors import MCPError
+from duplex_mcp.server.exchange import missed_notice
+
+POLLING_SINCE = "2025-11-25"
+RETRY_MS = 500
+
+
+async def pump(
+    visit: Visit, reader: Reader, *, stream: str | None = None, tell_missed: bool = True, first: Batch | None = None
+) -> None:
+    """Write until the stream ends or either side leaves. Naming the `stream` gives its events ids."""
+    name = stream.encode() if stream else None
+    while not visit.gone:
+        closing = visit.closing
+        try:
+            batch, first = first or await reader.take(), None
+        except MCPError:  # the backend wakes us when it is back
+            batch = Batch([])
+        frames = [sse.message_frame(missed_notice(batch.missed))] if batch.missed and tell_missed else []
+        for number, data in batch.events:
+            frames.append(sse.numbered_frame(name, number, data) if name else sse.message_frame(data))
+        if batch.ended or (closing and not batch.events):
+            await visit.write(b"".join(frames), last=True)
+            return
+        if frames or visit.needs_keep_alive:
+            await visit.write(b"".join(frames) or sse.KEEP_ALIVE)
+        if not visit.closing:
+            await visit.wait()
+
+
+def opening_frame(revision: str, stream: str, position: int) -> bytes:
+    """Clients of older revisions try to parse an event without data, so they get a comment."""
+    return sse.priming_frame(stream.encode(), position, RETRY_MS) if revision >= POLLING_SINCE else sse.KEEP_ALIVE

@@ -1,0 +1,177 @@
+"""One HTTP request at the ASGI level, with a deadline on every read and write."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from litestar.types import Receive, Scope, Send
+
+from duplex_mcp.limits import Limits
+from duplex_mcp.litestar.refusal import Headers, Refusal
+from duplex_mcp.protocol import sse
+from duplex_mcp.protocol.errors import limit_exceeded
+
+logger = logging.getLogger("duplex_mcp")
+
+CHUNK_BYTES = 256 * 1024  # so that the write deadline measures a slow client's progress, not a message's size
+
+_JSON = (b"content-type", b"application/json")
+_STREAM_HEADERS = (
+    (b"content-type", sse.MEDIA_TYPE.encode()),
+    (b"cache-control", b"no-cache, no-transform"),
+    (b"x-accel-buffering", b"no"),
+)
+
+
+class Visit:
+    """It has no timer of its own: one clock calls `tick` on all visits."""
+
+    __slots__ = (
+        "_headers",
+        "_news",
+        "_receive",
+        "_send",
+        "_task",
+        "_waiter",
+        "_watcher",
+        "blocked_for",
+        "closing",
+        "gone",
+        "limits",
+        "quiet_for",
+        "responding",
+        "scope",
+        "stalled",
+    )
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send, limits: Limits) -> None:
+        self.scope = scope
+        self.limits = limits
+        self._receive = receive
+        self._send: Callable[[Any], Any] = send
+        self._headers = dict(scope["headers"])
+        if len(self._headers) != len(scope["headers"]):  # type: ignore[arg-type]
+            self._headers = _join_repeats(scope)
+        self._task = asyncio.current_task()
+        self._watcher: asyncio.Task[None] | None = None
+        self._waiter: asyncio.Future[None] | None = None
+        self._news = False
+        self.blocked_for: float | None = None  # seconds left for the read or write under way
+        self.quiet_for = 0.0
+        self.responding = False
+        self.stalled = False
+        self.gone = False
+        self.closing = False  # the server wants this stream to end
+
+    def header(self, lowercase_name: bytes) -> str | None:
+        value = self._headers.get(lowercase_name)
+        return None if value is None else value.decode("latin-1").strip(" \t")
+
+    @property
+    def accepts_stream(self) -> bool:
+        accept = self._headers.get(b"accept", b"*/*").lower()
+        return b"text/event-stream" in accept or b"*/*" in accept or b"text/*" in accept
+
+    async def read_json_body(self) -> bytes:
+        media_type = self._headers.get(b"content-type", _JSON[1])
+        if media_type != _JSON[1] and media_type.partition(b";")[0].strip().lower() != _JSON[1]:
+            raise Refusal(415, "Content-Type must be application/json")
+        declared, limit = self._headers.get(b"content-length", b""), self.limits.body_bytes
+        size = int(declared) if declared.isdigit() and len(declared) < 20 else 0
+        chunks: list[bytes] = []
+        received = 0
+        while max(size, received) <= limit:
+            if not chunks:
+                self.blocked_for = self.limits.read_timeout
+            message: Any = await self._receive()
+            if message["type"] == "http.disconnect":
+                self.gone = True
+                raise Refusal(400, "The request's body was cut short")
+            chunks.append(message.get("body", b""))
+            received += len(chunks[-1])
+            if received <= limit and not message.get("more_body"):
+                self.blocked_for = None
+                return b"".join(chunks)
+        raise Refusal.of(limit_exceeded("body_bytes", limit))
+
+    async def respond(self, status: int, body: bytes = b"", headers: Headers = ()) -> None:
+        all_headers = [*headers] if status == 204 else [(b"content-length", b"%d" % len(body)), *headers]
+        if body:
+            all_headers.append(_JSON)
+        self.responding = True
+        self.blocked_for = self.limits.write_timeout
+        await self._send({"type": "http.response.start", "status": status, "headers": all_headers})
+        await self.write(body, last=True)
+
+    async def start_stream(self, first_chunk: bytes, headers: Headers = ()) -> None:
+        """Compression holds the headers back until there is a chunk, so a stream starts with one."""
+        self.responding = True
+        self.blocked_for = self.limits.write_timeout
+        await self._send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS, *headers]})
+        await self.write(first_chunk)
+
+    async def write(self, data: bytes, *, last: bool = False) -> None:
+        start = 0
+        while True:
+            chunk, start = data[start : start + CHUNK_BYTES], start + CHUNK_BYTES
+            self.blocked_for = self.limits.write_timeout
+            await self._send({"type": "http.response.body", "body": chunk, "more_body": not last or start < len(data)})
+            if start >= len(data):
+                break
+        self.blocked_for, self.quiet_for = None, 0.0
+
+    # Waiting
+
+    def wake(self) -> None:
+        self._news = True
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    async def wait(self) -> None:
+        """Until `wake`, a disconnect, or a keep-alive falling due."""
+        if not self._news:
+            loop = asyncio.get_running_loop()
+            self._watcher = self._watcher or loop.create_task(self._watch())
+            self._waiter = loop.create_future()
+            await self._waiter
+        self._news = False
+
+    @property
+    def needs_keep_alive(self) -> bool:
+        return self.quiet_for >= self.limits.keep_alive_interval
+
+    async def _watch(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self.gone = True
+        self.wake()
+
+    def tick(self, seconds: float) -> None:
+        self.quiet_for += seconds
+        if self.blocked_for is None:
+            if self.needs_keep_alive:
+                self.wake()
+        elif self.blocked_for > 0:
+            self.blocked_for -= seconds
+        else:
+            self.give_up()
+
+    def give_up(self) -> None:
+        if self._task and not self.stalled:
+            logger.warning("A client at %s stopped reading or sending, and was disconnected", self.scope.get("client"))
+            self.stalled = True
+            self._task.cancel()
+
+    def end(self) -> None:
+        if self._watcher:
+            self._watcher.cancel()
+            self._watcher = None
+
+
+def _join_repeats(scope: Scope) -> dict[bytes, bytes]:
+    """As HTTP defines it. A repeated Mcp-Name then matches no body, whichever of the two a gateway read."""
+    headers: dict[bytes, bytes] = {}
+    for name, value in scope["headers"]:
+        headers[name] = headers[name] + b", " + value if headers.get(name, value) != value else value
+    return headers

@@ -1,0 +1,178 @@
+"""A client on a pipe of messages, such as stdio. Both eras may share one."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import TYPE_CHECKING
+
+from duplex_mcp.backends.base import SESSION_STREAM, Reader, SessionRecord
+from duplex_mcp.backends.event_log import EventLog
+from duplex_mcp.protocol.errors import MCPError, limit_exceeded
+from duplex_mcp.protocol.jsonrpc import EnvelopeError, Notification, Request, RequestId, encode_response, is_id
+from duplex_mcp.protocol.negotiation import declared_revision
+from duplex_mcp.server.call import Call
+from duplex_mcp.server.caller import Caller
+from duplex_mcp.server.exchange import CANCELLED, Exchange, missed_notice
+from duplex_mcp.server.intake import Incoming, read_incoming
+from duplex_mcp.server.links.rounds import Suspension
+from duplex_mcp.server.links.session import session_closed
+from duplex_mcp.server.replies import LogReply, local_log
+from duplex_mcp.server.worker import CLEAN_UP_SECONDS, Worker, shut_down
+
+if TYPE_CHECKING:
+    from duplex_mcp.server.core import Core
+
+Send = Callable[[bytes], Awaitable[None]]
+
+
+class Connection:
+    """What `Server.connect` yields.
+
+    A session's messages go through its stream in the backend, in order with broadcasts. All others go through `_log`.
+    """
+
+    def __init__(self, worker: Worker, send: Send) -> None:
+        self._worker = worker
+        self._send = send
+        self._caller = Caller()
+        self._client = SessionRecord(resumable=False)
+        self._log = local_log(worker.limits)
+        self._news = asyncio.Event()
+        self._readers: list[Reader] = []
+        self._open_requests: dict[RequestId, Exchange] = {}
+        self._closing = False
+        if reader := self._log.attach(None, self._news.set):
+            self._readers.append(reader)
+        self._writer = worker.spawn(self._write())
+
+    async def receive(self, message: bytes) -> None:
+        """Take one JSON-RPC message from the client. It returns without waiting for the handler."""
+        limits = self._worker.limits
+        try:
+            if len(message) > limits.body_bytes:
+                raise limit_exceeded("body_bytes", limits.body_bytes)
+            incoming = read_incoming(message, limits)
+        except MCPError as error:
+            await self._refuse(error.id if isinstance(error, EnvelopeError) else None, error)
+            return
+        try:
+            await self._take(incoming)
+        except MCPError as error:
+            if isinstance(incoming, Request | list):
+                await self._refuse(incoming.id if isinstance(incoming, Request) else None, error)
+
+    async def _refuse(self, request_id: RequestId | None, error: MCPError) -> None:
+        await LogReply(self._log).finish(encode_response(request_id, error))
+
+    async def _take(self, incoming: Incoming) -> None:
+        worker = self._worker
+        if isinstance(incoming, Request) and declared_revision(incoming.params) is not None:
+            reply = _StatelessReply(self._log, self._open_requests, incoming.id)
+            exchange = await worker.dispatcher.submit_stateless(incoming, self._caller, reply)
+            if not reply.finished:
+                self._open_requests[incoming.id] = exchange
+        elif abandoned := self._cancelled_by(incoming):
+            abandoned.abandon()
+        elif not self._client.revision:
+            await self._before_session(incoming)
+        else:
+            client = await worker.backend.get_session(self._client.id)
+            if client is None:
+                raise session_closed()
+            await worker.dispatcher.submit_on_session_stream(incoming, client, self._caller)
+
+    def _cancelled_by(self, incoming: Incoming) -> Exchange | None:
+        if isinstance(incoming, Notification) and incoming.method == CANCELLED:
+            request_id = incoming.params.get("requestId")
+            return self._open_requests.get(request_id) if is_id(request_id) else None
+        return None
+
+    async def _before_session(self, incoming: Incoming) -> None:
+        worker, client = self._worker, self._client
+        await worker.dispatcher.submit(incoming, client, self._caller, LogReply(self._log))
+        if client.revision:  # that was `initialize`, and the next message may rely on it
+            await worker.wait_for_calls(lambda: not worker.calls.of_session(client.id), None)
+            if reader := await worker.backend.attach(client.id, SESSION_STREAM, None, self._news.set):
+                self._readers.append(reader)
+                self._news.set()
+            else:
+                self._client = SessionRecord(resumable=False)
+
+    async def _write(self) -> None:
+        while True:
+            self._news.clear()
+            last_pass = self._closing
+            for reader in list(self._readers):
+                with suppress(MCPError):  # the backend wakes us when it is back
+                    batch = await reader.take()
+                    if batch.missed and self._client.revision:
+                        await self._send(missed_notice(batch.missed))
+                    for _, data in batch.events:
+                        await self._send(data)
+                    if batch.ended:
+                        self._readers.remove(reader)
+            if last_pass and not self._news.is_set():
+                return
+            await self._news.wait()
+
+    async def finish(self) -> None:
+        """Say that no more input will come, and wait for the running calls, at most `Limits.shutdown_grace`.
+
+        A request to the client now raises ConnectionClosedError, as nothing could answer it.
+        """
+        worker = self._worker
+        self._caller.hung_up = True
+        worker.pending.fail(self._client.id)
+        for call in self._calls():
+            if isinstance(call.link, Suspension):
+                call.link.hang_up()
+        await worker.wait_for_calls(
+            lambda: worker.calls.foreground.isdisjoint(self._calls()), worker.limits.shutdown_grace
+        )
+        for call in worker.calls.foreground.intersection(self._calls()):
+            call.cancel(shut_down())
+
+    def _calls(self) -> list[Call]:
+        return [call for call in self._worker.calls if call.exchange.caller is self._caller]
+
+    async def _close(self) -> None:
+        worker = self._worker
+        for call in self._calls():
+            call.cancel()
+        await worker.wait_for_calls(lambda: not self._calls(), CLEAN_UP_SECONDS)
+        self._closing = True
+        self._news.set()
+        await asyncio.wait([self._writer], timeout=worker.limits.write_timeout)
+        self._writer.cancel()
+        for reader in self._readers:
+            await reader.close()
+        if self._client.revision:
+            with suppress(MCPError):
+                await worker.close_session(self._client.id)
+
+
+class _StatelessReply(LogReply):
+    __slots__ = ("_id", "_open_requests", "finished")
+
+    def __init__(self, log: EventLog, open_requests: dict[RequestId, Exchange], id: RequestId) -> None:
+        super().__init__(log)
+        self._open_requests = open_requests
+        self._id = id
+        self.finished = False
+
+    async def finish(self, response: bytes | None, error_code: int | None = None) -> None:
+        self.finished = True
+        self._open_requests.pop(self._id, None)
+        await super().finish(response)
+
+
+@asynccontextmanager
+async def connect(core: Core, send: Send) -> AsyncIterator[Connection]:
+    async with core.running() as worker:
+        connection = Connection(worker, send)
+        try:
+            yield connection
+        finally:
+            await connection._close()

@@ -1,0 +1,242 @@
+"""What a handler knows about its call, and how it talks to the client."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import secrets
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from typing import Any, Generic, Literal, cast, overload
+
+from pydantic import BaseModel
+from typing_extensions import TypeVar
+
+from duplex_mcp.protocol.jsonrpc import JSONObject, RequestId
+from duplex_mcp.server.call import Call
+from duplex_mcp.server.caller import Principal
+from duplex_mcp.server.exchange import LOG, PROGRESS
+from duplex_mcp.server.forms import Accepted, Declined, Form, FormValues, questionnaire
+from duplex_mcp.server.links.replay import ReplayLink
+from duplex_mcp.server.notifier import Notifier, log_params, progress_params
+from duplex_mcp.server.session import Session
+from duplex_mcp_types import (
+    ClientCapabilities,
+    CreateMessageResult,
+    ElicitResult,
+    LoggingLevel,
+    LoggingLevelName,
+    ModelPreferences,
+    Root,
+    SamplingMessage,
+    TextContent,
+    Tool,
+    ToolChoice,
+)
+from duplex_mcp_types.matrix import Revision
+
+State = TypeVar("State", default=Any)
+M = TypeVar("M", bound=BaseModel)
+T = TypeVar("T")
+
+ELICIT = "elicitation/create"
+
+
+class Context(Generic[State]):
+    """One call. A handler gets it by annotating a parameter with `Context`, or `Context[ItsLifespanState]`."""
+
+    __slots__ = ("_call", "_once", "params")
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._once: dict[str, asyncio.Future[Any]] | None = None
+        self.params: JSONObject = call.exchange.params
+        """The request's params, as they came. Middleware may change them before it calls on."""
+
+    @property
+    def method(self) -> str:
+        return self._call.exchange.method
+
+    @property
+    def request_id(self) -> RequestId | None:
+        """None in the handler of a notification."""
+        return self._call.exchange.id
+
+    @property
+    def revision(self) -> Revision:
+        return self.session.revision
+
+    @property
+    def client_capabilities(self) -> ClientCapabilities:
+        return self.session.capabilities
+
+    @property
+    def session(self) -> Session:
+        return Session(self._call)
+
+    @property
+    def notifier(self) -> Notifier:
+        return self._call.worker.core.notifier
+
+    @property
+    def state(self) -> State:
+        """What the server's lifespan yielded."""
+        return cast(State, self._call.worker.state)
+
+    @property
+    def principal(self) -> Principal | None:
+        return self._call.exchange.caller.principal
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        """Those of the HTTP request that began the call. Empty on other transports."""
+        return self._call.exchange.caller.headers
+
+    @property
+    def user(self) -> Any:
+        """What the application's authentication middleware found, as in Litestar's `request.user`, or None."""
+        return self._call.exchange.caller.user
+
+    @property
+    def auth(self) -> Any:
+        """As in Litestar's `request.auth`, or None."""
+        return self._call.exchange.caller.auth
+
+    @property
+    def progress_token(self) -> str | None:
+        """A token for `notifier.progress` that leads to this call alone, from any process. None if none was sent."""
+        call = self._call
+        if call.progress_key is None and call.exchange.progress_token is not None and not call.over:
+            call.progress_key = f"{call.worker.id}-{secrets.token_hex(12)}"
+            call.worker.calls.by_progress_key[call.progress_key] = call
+        return call.progress_key
+
+    def supports(self, capability: str) -> bool:
+        """Whether the client declared a capability, such as "roots", "sampling.tools" or "elicitation.url"."""
+        return self.session.supports(capability)
+
+    async def progress(self, progress: float, *, total: float | None = None, message: str | None = None) -> None:
+        """Report progress. It does nothing if the client sent no token."""
+        await self.session._notify(PROGRESS, progress_params(progress, total, message))
+
+    async def log(self, level: LoggingLevel | LoggingLevelName, data: object, *, logger: str | None = None) -> None:
+        """Log to this client, if its level lets the message through."""
+        await self.session._notify(LOG, log_params(level, data, logger))
+
+    @overload
+    async def elicit(
+        self, message: str, form: type[M], *, key: str | None = None, timeout: float | None = None
+    ) -> Accepted[M] | Declined: ...
+
+    @overload
+    async def elicit(
+        self, message: str, form: Form, *, key: str | None = None, timeout: float | None = None
+    ) -> Accepted[FormValues] | Declined: ...
+
+    async def elicit(
+        self, message: str, form: type[BaseModel] | Form, *, key: str | None = None, timeout: float | None = None
+    ) -> Accepted[Any] | Declined:
+        """Ask the user to fill in a flat form. `key` names the question for stateless clients."""
+        questions = questionnaire(form)
+        params = {"mode": "form", "message": message, "requestedSchema": questions.schema}
+        answer = await self.session._request(ELICIT, params, ElicitResult, timeout=timeout, key=key)
+        return Accepted(questions.read(answer.content)) if answer.action == "accept" else Declined(answer.action)
+
+    async def elicit_url(
+        self,
+        message: str,
+        url: str,
+        *,
+        elicitation_id: str | None = None,
+        key: str | None = None,
+        timeout: float | None = None,
+    ) -> Accepted[None] | Declined:
+        """Ask the user to open a page, for what must not pass through the client. Acceptance is only consent."""
+        params = {
+            "mode": "url",
+            "message": message,
+            "url": url,
+            "elicitationId": elicitation_id or secrets.token_hex(16),
+        }
+        answer = await self.session._request(ELICIT, params, ElicitResult, timeout=timeout, key=key)
+        return Accepted(None) if answer.action == "accept" else Declined(answer.action)
+
+    async def sample(
+        self,
+        messages: str | Sequence[str | SamplingMessage],
+        *,
+        max_tokens: int = 1024,
+        system_prompt: str | None = None,
+        model_preferences: ModelPreferences | None = None,
+        temperature: float | None = None,
+        stop_sequences: list[str] | None = None,
+        include_context: Literal["none", "thisServer", "allServers"] | None = None,
+        tools: list[Tool] | None = None,
+        tool_choice: ToolChoice | None = None,
+        key: str | None = None,
+        timeout: float | None = None,
+    ) -> CreateMessageResult:
+        """Ask the client's model for a message. A string is a message from the user."""
+        return await self.session.create_message(
+            [
+                SamplingMessage(role="user", content=TextContent(text=message)) if isinstance(message, str) else message
+                for message in ([messages] if isinstance(messages, str) else messages)
+            ],
+            max_tokens=max_tokens,
+            system_prompt=system_prompt,
+            model_preferences=model_preferences,
+            temperature=temperature,
+            stop_sequences=stop_sequences,
+            include_context=include_context,
+            tools=tools,
+            tool_choice=tool_choice,
+            key=key,
+            timeout=timeout,
+        )
+
+    async def list_roots(self, *, key: str | None = None, timeout: float | None = None) -> list[Root]:
+        """Ask for the client's roots. They are never cached."""
+        return (await self.session.list_roots(key=key, timeout=timeout)).roots
+
+    @overload
+    async def once(self, key: str, fn: Callable[[], Awaitable[T]]) -> T: ...
+
+    @overload
+    async def once(self, key: str, fn: Callable[[], T]) -> T: ...
+
+    async def once(self, key: str, fn: Callable[[], Any]) -> Any:
+        """Run `fn` once in this call, even in a `replay=True` tool, whose body runs again each round."""
+
+        async def run() -> Any:
+            value = fn()
+            return await value if inspect.isawaitable(value) else value
+
+        results = self._once = self._once or {}
+        if key in results:
+            return await asyncio.shield(results[key])
+        result = results[key] = self._call.worker.loop.create_future()
+        link = self._call.link
+        try:
+            result.set_result(await (link.once(key, fn, run) if isinstance(link, ReplayLink) else run()))
+        except BaseException:
+            results.pop(key).cancel()
+            raise
+        return result.result()
+
+    async def release_connection(self) -> None:
+        """Close this call's HTTP connection before a long silence. The client polls for the rest.
+
+        It does nothing for a client that could not resume, so the call works everywhere.
+        """
+        if not self._call.over:
+            await self._call.exchange.reply.release()
+
+    def from_thread(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """In a handler that is not async, wait for one of the methods above: `ctx.from_thread(ctx.progress(1))`."""
+        if self._call.worker.is_own_thread():
+            coroutine.close()
+            raise RuntimeError("from_thread would block the event loop here: use await")
+        return asyncio.run_coroutine_threadsafe(coroutine, self._call.worker.loop).result()
+
+
+def call_of(ctx: Context) -> Call:
+    return ctx._call

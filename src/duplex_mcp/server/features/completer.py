@@ -1,0 +1,21 @@
+"""A function that suggests values for an argument of a prompt or resource template."""
+
+from duplex_mcp.protocol.jsonrpc import JSONObject
+from duplex_mcp.server.context import Context
+from duplex_mcp.server.features.function import Function
+
+MAX_VALUES = 100  # the specification's
+_OFFERED = ("value", "argument", "ref", "arguments")
+
+
+class Completer:
+    def __init__(self, function: Function) -> None:
+        if unknown := function.parameters.keys() - _OFFERED:
+            raise TypeError(f"{function.label} takes {min(unknown)!r}, but a completion gets {', '.join(_OFFERED)}")
+        self._function = function
+
+    async def complete(self, ctx: Context, *, ref: str, argument: str, value: str, arguments: JSONObject) -> JSONObject:
+        offered = dict(zip(_OFFERED, (value, argument, ref, arguments), strict=True))
+        found = list(await self._function(ctx, {name: offered[name] for name in self._function.parameters}) or ())
+        values = [str(item) for item in found[:MAX_VALUES]]
+        return {"values": values, "total": len(found), "hasMore": len(found) > MAX_VALUES}

@@ -1,0 +1,60 @@
+"""From Python values to content blocks."""
+
+import base64
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from pydantic_core import to_json
+
+from duplex_mcp.protocol.jsonrpc import JSONObject
+from duplex_mcp_types import AudioContent, EmbeddedResource, ImageContent, ResourceLink, TextContent
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    """An image for a tool or prompt to return, from its raw bytes."""
+
+    data: bytes
+    mime_type: str
+
+
+@dataclass(frozen=True, slots=True)
+class Audio:
+    """A sound for a tool or prompt to return, from its raw bytes."""
+
+    data: bytes
+    mime_type: str
+
+
+_WIRE_BLOCKS = (TextContent, ImageContent, AudioContent, ResourceLink, EmbeddedResource)
+BLOCK_TYPES = (Image, Audio, *_WIRE_BLOCKS)
+
+
+def text_block(text: str) -> JSONObject:
+    return {"type": "text", "text": text}
+
+
+def json_text(value: Any) -> str:
+    return to_json(value, inf_nan_mode="null").decode()
+
+
+def base64_text(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def to_block(value: Any) -> JSONObject:
+    if isinstance(value, str):
+        return text_block(value)
+    if isinstance(value, Image | Audio):
+        kind = "image" if isinstance(value, Image) else "audio"
+        return {"type": kind, "data": base64_text(value.data), "mimeType": value.mime_type}
+    if isinstance(value, _WIRE_BLOCKS):
+        return value.to_wire()
+    if isinstance(value, bytes):
+        raise TypeError("Bytes need a media type: return Image(data, mime_type) or Audio(data, mime_type)")
+    return text_block(json_text(value))
+
+
+def mentions(annotation: Any, types: tuple[object, ...]) -> bool:
+    """Whether one of these types appears anywhere in an annotation."""
+    return annotation in types or any(mentions(argument, types) for argument in get_args(annotation))

@@ -1,0 +1,179 @@
+"""A user's function: which parameters are the client's to give, how they are checked, and how it is called."""
+
+import asyncio
+import contextvars
+import functools
+import inspect
+from collections.abc import Callable, Collection
+from contextlib import AbstractAsyncContextManager, suppress
+from types import NoneType, UnionType
+from typing import Annotated, Any, NotRequired, Protocol, Union, get_args, get_origin, get_type_hints
+
+from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError, with_config
+from pydantic.fields import FieldInfo
+from pydantic_core import from_json, to_json
+from typing_extensions import TypedDict
+
+from duplex_mcp.protocol.jsonrpc import JSONObject
+from duplex_mcp.server.context import Context, call_of
+from duplex_mcp.server.json_schema import input_schema
+from duplex_mcp.server.problems import describe_problems
+
+
+class Injector(Protocol):
+    """A host application's dependencies. A parameter with one of these names is not the client's to give."""
+
+    @property
+    def names(self) -> Collection[str]: ...
+
+    def provide(self, names: Collection[str], ctx: Context) -> AbstractAsyncContextManager[dict[str, Any]]: ...
+
+
+class InvalidArgumentsError(Exception):
+    """Its text says what is wrong with each argument."""
+
+
+class Function:
+    def __init__(self, fn: Callable[..., Any], injector: Injector | None) -> None:
+        self._fn = fn
+        self._injector = injector
+        self._context_names: list[str] = []
+        self._injected_names: list[str] = []
+        self._optional_names: set[str] = set()
+        self.parameters: dict[str, Any] = {}  # the client's, with their annotations
+        self.takes_any = False
+
+        body = _without_partials(fn)
+        body = body if inspect.isroutine(body) else type(body).__call__
+        self._is_async = inspect.iscoroutinefunction(body)
+        self.label = name_of(fn)
+        if inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body):
+            raise TypeError(f"{self.label} is a generator: return the result, and report steps with ctx.progress")
+        try:
+            hints = get_type_hints(body, include_extras=True)
+        except NameError as error:
+            raise TypeError(f"An annotation of {self.label} cannot be resolved from its module: {error}") from None
+        self.returns = hints.get("return", Any)
+        bound = fn.keywords if isinstance(fn, functools.partial) else {}
+        for parameter in inspect.signature(fn).parameters.values():
+            if parameter.name not in bound:
+                self._classify(parameter, hints.get(parameter.name, Any))
+
+        config = ConfigDict(extra="allow" if self.takes_any else "forbid")
+        arguments: Any = TypedDict("Arguments", self.parameters)  # type: ignore[misc]
+        try:
+            self._adapter = TypeAdapter(with_config(config)(arguments))
+        except PydanticUserError as error:
+            raise TypeError(f"A parameter of {self.label} has a type that JSON cannot carry: {error}") from None
+
+    def _classify(self, parameter: inspect.Parameter, annotation: Any) -> None:
+        name, default = parameter.name, parameter.default
+        members = union_members(annotation)
+        if parameter.kind is parameter.VAR_KEYWORD:
+            self.takes_any = True
+        elif parameter.kind in (parameter.POSITIONAL_ONLY, parameter.VAR_POSITIONAL):
+            raise TypeError(f"Parameter {name!r} of {self.label} cannot be passed by name")
+        elif any((get_origin(member) or member) is Context for member in members):
+            self._context_names.append(name)
+        elif self._injector and name in self._injector.names:
+            self._injected_names.append(name)
+        elif isinstance(default, FieldInfo) and default.is_required():
+            self.parameters[name] = Annotated[annotation, default]
+        elif default is parameter.empty and NoneType not in members:
+            self.parameters[name] = annotation
+        else:
+            if not isinstance(default, FieldInfo):
+                default = Field(default=None if default is parameter.empty else default)
+            self.parameters[name] = NotRequired[Annotated[annotation, default]]
+            self._optional_names.add(name)
+
+    @functools.cached_property
+    def _documentation(self) -> tuple[str | None, dict[str, str]]:
+        """The description, and that of each parameter."""
+        text = inspect.getdoc(_without_partials(self._fn))
+        if not text or "\n" not in text:
+            return text, {}
+        from docstring_parser import parse
+
+        parsed = parse(text)
+        described = {entry.arg_name: entry.description for entry in parsed.params if entry.description}
+        if described:
+            text = (parsed.description or "").strip()
+        return text or None, described
+
+    @property
+    def description(self) -> str | None:
+        return self._documentation[0]
+
+    @functools.cached_property
+    def schema(self) -> JSONObject:
+        schema = input_schema(self._adapter)
+        for name, description in self._documentation[1].items():
+            if name in schema["properties"]:
+                schema["properties"][name].setdefault("description", description)
+        return schema
+
+    def check(self, arguments: JSONObject) -> dict[str, Any]:
+        """The function's keyword arguments for those that a client sent."""
+        try:
+            return self._validate(arguments)
+        except ValidationError as error:
+            suspects = {problem["loc"][0] for problem in error.errors() if problem["loc"]}
+        try:
+            return self._validate(self._mend(arguments, suspects))
+        except ValidationError as error:
+            expected = ", ".join(self.schema["properties"]) or "none"
+            raise InvalidArgumentsError(f"{describe_problems(error)}\nThe parameters are: {expected}") from None
+
+    def _validate(self, arguments: JSONObject) -> dict[str, Any]:
+        # As JSON, so that a strict model takes a date from a string and a tuple from an array.
+        checked: dict[str, Any] = self._adapter.validator.validate_json(to_json(arguments))
+        if self.takes_any:
+            for name in (*self._context_names, *self._injected_names):
+                checked.pop(name, None)
+        return checked
+
+    def _mend(self, arguments: JSONObject, suspects: set[str | int]) -> JSONObject:
+        """Undo two habits of models: an object or array sent as JSON text, and null for "use the default"."""
+        mended = dict(arguments)
+        for name in suspects & arguments.keys():
+            value = arguments[str(name)]
+            if isinstance(value, str) and value.lstrip().startswith(("{", "[", "null")):
+                with suppress(ValueError):
+                    value = mended[str(name)] = from_json(value, allow_inf_nan=False)
+            if value is None and name in self._optional_names:
+                del mended[str(name)]
+        return mended
+
+    async def __call__(self, ctx: Context, arguments: dict[str, Any]) -> Any:
+        for name in self._context_names:
+            arguments[name] = ctx
+        if self._injector and self._injected_names:
+            async with self._injector.provide(self._injected_names, ctx) as dependencies:
+                return await self._run(ctx, arguments | dependencies)
+        return await (self._fn(**arguments) if self._is_async else self._run(ctx, arguments))
+
+    async def _run(self, ctx: Context, arguments: dict[str, Any]) -> Any:
+        if self._is_async:
+            return await self._fn(**arguments)
+        job = functools.partial(contextvars.copy_context().run, self._fn, **arguments)
+        result = await asyncio.get_running_loop().run_in_executor(call_of(ctx).worker.threads, job)
+        return await result if inspect.isawaitable(result) else result
+
+
+def name_of(fn: Callable[..., Any]) -> str:
+    fn = _without_partials(fn)
+    return getattr(fn, "__name__", type(fn).__name__)
+
+
+def _without_partials(fn: Callable[..., Any]) -> Callable[..., Any]:
+    return _without_partials(fn.func) if isinstance(fn, functools.partial) else fn
+
+
+def union_members(annotation: Any) -> tuple[Any, ...]:
+    origin = get_origin(annotation)
+    if origin is Annotated:
+        return union_members(get_args(annotation)[0])
+    if origin in (Union, UnionType):
+        return tuple(leaf for member in get_args(annotation) for leaf in union_members(member))
+    return (annotation,)

@@ -1,0 +1,67 @@
+"""A resource or resource template: its entry in the list, and its return value as contents."""
+
+from functools import cached_property
+from typing import Any
+
+from duplex_mcp.protocol.errors import INVALID_PARAMS, MCPError, ResourceNotFoundError
+from duplex_mcp.protocol.jsonrpc import JSONObject
+from duplex_mcp.server.context import Context
+from duplex_mcp.server.features.content import Audio, Image, base64_text, json_text
+from duplex_mcp.server.features.function import Function, InvalidArgumentsError
+from duplex_mcp.server.features.options import ResourceOptions, describe
+from duplex_mcp.server.features.uri_template import Template
+from duplex_mcp_types import BlobResourceContents, ReadResourceResult, TextResourceContents
+
+
+class Resource:
+    def __init__(self, uri: str, function: Function, options: ResourceOptions) -> None:
+        self.options = options
+        self.template = Template(uri)
+        self._uri = uri
+        self._function = function
+        variables = {*self.template.path_names, *self.template.query_names}
+        if not function.takes_any and (unused := variables - function.parameters.keys()):
+            raise TypeError(f"{function.label} has no parameter for {{{min(unused)}}} of {uri!r}")
+        if unfilled := set(function.schema.get("required", ())) - set(self.template.path_names):
+            raise TypeError(f"Parameter {min(unfilled)!r} of {function.label} needs a default or a place in {uri!r}")
+
+    @cached_property
+    def entry(self) -> JSONObject:
+        address = {"uriTemplate" if is_template(self._uri) else "uri": self._uri}
+        name = self.options.get("name", self._function.label)
+        return describe(
+            name, self._function.description, self.options, **address, mimeType=self.options.get("mime_type")
+        )
+
+    async def read(self, ctx: Context, uri: str, variables: dict[str, str]) -> JSONObject:
+        try:
+            arguments = self._function.check(variables)
+        except InvalidArgumentsError as error:
+            raise MCPError(INVALID_PARAMS, f"Invalid resource URI {uri}:\n{error}", {"uri": uri}) from None
+        value = await self._function(ctx, arguments)
+        if value is None:
+            raise ResourceNotFoundError(uri)
+        if isinstance(value, ReadResourceResult):
+            return value.to_wire()
+        several = isinstance(value, list) and any(isinstance(item, _CONTENTS) for item in value)
+        return {"contents": [self._contents(uri, item) for item in (value if several else [value])]}
+
+    def _contents(self, uri: str, value: Any) -> JSONObject:
+        if isinstance(value, _CONTENTS):
+            return value.to_wire()
+        if isinstance(value, Image | Audio):
+            return {"uri": uri, "mimeType": value.mime_type, "blob": base64_text(value.data)}
+        if isinstance(value, bytes):
+            mime_type, body = "application/octet-stream", {"blob": base64_text(value)}
+        elif isinstance(value, str):
+            mime_type, body = "text/plain", {"text": value}
+        else:
+            mime_type, body = "application/json", {"text": json_text(value)}
+        return {"uri": uri, "mimeType": self.options.get("mime_type", mime_type), **body}
+
+
+_CONTENTS = (TextResourceContents, BlobResourceContents)
+
+
+def is_template(uri: str) -> bool:
+    return "{" in uri

@@ -1,0 +1,125 @@
+"""A tool: its entry in the list, and its return value as a result."""
+
+import dataclasses
+import logging
+from functools import cached_property
+from types import NoneType
+from typing import Any
+
+from pydantic import BaseModel, PydanticUserError, TypeAdapter
+from pydantic_core import to_jsonable_python
+
+from duplex_mcp.protocol.errors import MCPError, ToolError
+from duplex_mcp.protocol.headers import ParameterHeaders, parameter_headers
+from duplex_mcp.protocol.jsonrpc import JSONObject
+from duplex_mcp.server.call import sole_cause
+from duplex_mcp.server.context import Context
+from duplex_mcp.server.features.content import BLOCK_TYPES, json_text, mentions, text_block, to_block
+from duplex_mcp.server.features.function import Function, InvalidArgumentsError, union_members
+from duplex_mcp.server.features.options import ToolOptions, describe
+from duplex_mcp.server.json_schema import output_schema
+from duplex_mcp_types import CallToolResult, ContentBlock
+
+logger = logging.getLogger("duplex_mcp")
+
+
+class Tool:
+    def __init__(self, name: str, function: Function, options: ToolOptions) -> None:
+        self.name = name
+        self.options = options
+        self._function = function
+        self._output = _Output(function) if _is_structured(function.returns) else None
+
+    @cached_property
+    def entry(self) -> JSONObject:
+        return describe(
+            self.name,
+            self._function.description,
+            self.options,
+            inputSchema=self._input_schema,
+            outputSchema=self._output and self._output.schema,
+        )
+
+    @cached_property
+    def _input_schema(self) -> JSONObject:
+        schema = self.options.get("input_schema") or self._function.schema
+        if schema.get("type") != "object":
+            raise ValueError(f'The input_schema of tool {self.name!r} must have "type": "object"')
+        try:
+            parameter_headers(schema)
+        except ValueError as error:
+            raise ValueError(f"Tool {self.name!r}: {error}") from None
+        return schema
+
+    @cached_property
+    def headers(self) -> ParameterHeaders:
+        return parameter_headers(self._input_schema)
+
+    async def call(self, ctx: Context, arguments: JSONObject) -> JSONObject:
+        try:
+            try:
+                checked = self._function.check(arguments)
+            except InvalidArgumentsError as error:
+                return _failure(f"Invalid arguments for tool {self.name!r}:\n{error}")
+            value = await self._function(ctx, checked)
+            return self._output.result(value) if self._output else _unstructured_result(value)
+        except (Exception, SystemExit) as raised:
+            cause = sole_cause(raised)
+            if isinstance(cause, MCPError):
+                raise cause from None
+            if isinstance(cause, ToolError):
+                return _failure(str(cause))
+            logger.exception("Tool %r failed", self.name)
+            return _failure(f"Tool {self.name!r} failed with an internal error. The server's log has the cause.")
+
+
+class _Output:
+    """A declared return type. Older revisions want an object, so anything else travels as {"result": ...}."""
+
+    def __init__(self, function: Function) -> None:
+        try:
+            self._adapter: TypeAdapter[Any] = TypeAdapter(function.returns)
+            schema = output_schema(self._adapter)
+        except PydanticUserError as error:
+            raise TypeError(f"{function.label} returns a type that JSON cannot carry: {error}") from None
+        self._wrapped = schema.get("type") != "object"
+        if self._wrapped:
+            shared = {"$defs": schema.pop("$defs")} if "$defs" in schema else {}
+            schema = {"type": "object", "properties": {"result": schema}, "required": ["result"], **shared}
+        self.schema = schema
+
+    def result(self, value: Any) -> JSONObject:
+        if isinstance(value, CallToolResult):
+            return value.to_wire()
+        checked = self._adapter.validator.validate_python(value, by_name=True)
+        data = self._adapter.serializer.to_python(checked, mode="json", by_alias=True)
+        return {
+            "content": [text_block(data if type(data) is str else json_text(data))],
+            "structuredContent": {"result": data} if self._wrapped else data,
+        }
+
+
+def _is_structured(annotation: Any) -> bool:
+    if all(member in (Any, object, str, NoneType) for member in union_members(annotation)):
+        return False
+    return not mentions(annotation, (*BLOCK_TYPES, ContentBlock, CallToolResult, bytes))
+
+
+def _unstructured_result(value: Any) -> JSONObject:
+    if value is None:
+        return {"content": []}
+    if isinstance(value, (str, *BLOCK_TYPES)):
+        return {"content": [to_block(value)]}
+    if isinstance(value, CallToolResult):
+        return value.to_wire()
+    if isinstance(value, list | tuple) and any(isinstance(item, BLOCK_TYPES) for item in value):
+        return {"content": [to_block(item) for item in value]}
+    if isinstance(value, dict | BaseModel) or dataclasses.is_dataclass(value):
+        data = to_jsonable_python(value)
+        if isinstance(data, dict):
+            return {"content": [to_block(data)], "structuredContent": data}
+    return {"content": [to_block(value)]}
+
+
+def _failure(text: str) -> JSONObject:
+    return {"content": [text_block(text)], "isError": True}

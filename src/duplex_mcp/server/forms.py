@@ -1,0 +1,214 @@
+"""Elicitation forms, from a pydantic model or built at run time, and their answers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Annotated, Any, Generic, Literal, NotRequired, Self, TypeAlias, TypeVar, Unpack
+
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+from pydantic_core import to_json
+from typing_extensions import TypedDict
+
+from duplex_mcp.protocol.errors import INVALID_PARAMS, MCPError
+from duplex_mcp.protocol.jsonrpc import JSONObject
+from duplex_mcp.server.json_schema import input_schema
+from duplex_mcp.server.problems import describe_problems
+
+T = TypeVar("T")
+
+FormValues: TypeAlias = dict[str, str | int | float | bool | list[str]]
+Format: TypeAlias = Literal["email", "uri", "date", "date-time"]
+
+
+@dataclass(frozen=True, slots=True)
+class Accepted(Generic[T]):
+    """The user filled the form in."""
+
+    content: T
+    action: Literal["accept"] = "accept"
+
+
+@dataclass(frozen=True, slots=True)
+class Declined:
+    """The user said no ("decline"), or closed the question without choosing ("cancel")."""
+
+    action: Literal["decline", "cancel"]
+    content: None = None
+
+
+class FieldOptions(TypedDict, total=False):
+    title: str
+    description: str
+    required: bool
+
+
+class Form:
+    """A form whose fields are known only at run time. A field is required unless it has a default.
+
+    Options are a sequence of values, or a mapping from each value to its label.
+    """
+
+    def __init__(self) -> None:
+        self._properties: JSONObject = {}
+        self._types: dict[str, Any] = {}
+        self._required: list[str] = []
+
+    def string(
+        self,
+        name: str,
+        *,
+        default: str | None = None,
+        min_length: int | None = None,
+        max_length: int | None = None,
+        format: Format | None = None,
+        **options: Unpack[FieldOptions],
+    ) -> Self:
+        schema = {"type": "string", "minLength": min_length, "maxLength": max_length, "format": format}
+        return self._add(
+            name, Annotated[str, Field(min_length=min_length, max_length=max_length)], schema, default, options
+        )
+
+    def number(
+        self,
+        name: str,
+        *,
+        default: float | None = None,
+        minimum: float | None = None,
+        maximum: float | None = None,
+        integer: bool = False,
+        **options: Unpack[FieldOptions],
+    ) -> Self:
+        schema = {"type": "integer" if integer else "number", "minimum": minimum, "maximum": maximum}
+        return self._add(
+            name, Annotated[int if integer else float, Field(ge=minimum, le=maximum)], schema, default, options
+        )
+
+    def boolean(self, name: str, *, default: bool | None = None, **options: Unpack[FieldOptions]) -> Self:
+        return self._add(name, bool, {"type": "boolean"}, default, options)
+
+    def choice(
+        self,
+        name: str,
+        values: Sequence[str] | Mapping[str, str],
+        *,
+        default: str | None = None,
+        **options: Unpack[FieldOptions],
+    ) -> Self:
+        return self._add(name, _one_of(name, values), {"type": "string", **_enum(values, "oneOf")}, default, options)
+
+    def choices(
+        self,
+        name: str,
+        values: Sequence[str] | Mapping[str, str],
+        *,
+        default: Sequence[str] | None = None,
+        min_items: int | None = None,
+        max_items: int | None = None,
+        **options: Unpack[FieldOptions],
+    ) -> Self:
+        schema = {"type": "array", "items": _enum(values, "anyOf"), "minItems": min_items, "maxItems": max_items}
+        several = Annotated[list[_one_of(name, values)], Field(min_length=min_items, max_length=max_items)]  # type: ignore[misc,valid-type]
+        return self._add(name, several, schema, None if default is None else list(default), options)
+
+    def _add(self, name: str, annotation: Any, schema: JSONObject, default: object, options: FieldOptions) -> Self:
+        if name in self._properties:
+            raise ValueError(f"The form already has a field {name!r}")
+        schema |= {"title": options.get("title"), "description": options.get("description"), "default": default}
+        self._properties[name] = {key: value for key, value in schema.items() if value is not None}
+        if options.get("required", default is None):
+            self._required.append(name)
+        else:
+            annotation = NotRequired[annotation if default is None else Annotated[annotation, Field(default=default)]]
+        self._types[name] = annotation
+        return self
+
+
+def _one_of(name: str, values: Sequence[str] | Mapping[str, str]) -> Any:
+    if isinstance(values, str) or not values or not all(isinstance(value, str) for value in values):
+        raise ValueError(f"Form field {name!r} needs one or more strings to choose from")
+    return Literal[tuple(values)]
+
+
+def _enum(values: Sequence[str] | Mapping[str, str], titled_keyword: str) -> JSONObject:
+    if isinstance(values, Mapping):
+        return {titled_keyword: [{"const": value, "title": title} for value, title in values.items()]}
+    return {"type": "string", "enum": list(values)}
+
+
+class Questionnaire:
+    """A form as it is sent, with the means to check its answer."""
+
+    def __init__(self, adapter: TypeAdapter[Any], properties: JSONObject, required: Sequence[str]) -> None:
+        self._adapter = adapter
+        self.schema: JSONObject = {"type": "object", "properties": properties, "required": list(required)}
+
+    def read(self, content: JSONObject | None) -> Any:
+        given = {name: value for name, value in (content or {}).items() if value is not None}
+        try:
+            return self._adapter.validate_json(to_json(given))
+        except ValidationError as error:
+            raise MCPError(INVALID_PARAMS, f"The answer does not fit the form:\n{describe_problems(error)}") from None
+
+
+def questionnaire(form: type[BaseModel] | Form) -> Questionnaire:
+    if isinstance(form, Form):
+        answer = TypedDict("Answer", form._types)  # type: ignore[misc]
+        return Questionnaire(TypeAdapter(answer), dict(form._properties), form._required)
+    if not (isinstance(form, type) and issubclass(form, BaseModel)):
+        raise TypeError(f"A form is a pydantic model class or a Form, not {form!r}")
+    return _from_model(form)
+
+
+@lru_cache(maxsize=256)
+def _from_model(model: type[BaseModel]) -> Questionnaire:
+    adapter = TypeAdapter(model)
+    schema = input_schema(adapter)
+    properties, required = {}, list(schema.get("required", ()))
+    for name, field in schema.get("properties", {}).items():
+        properties[name] = _primitive(field)
+        if properties[name] is None:
+            raise TypeError(
+                f"Field {name!r} of {model.__name__} cannot be asked in a form, which is flat: "
+                "a field is a string, number or boolean, or one or several of a set of strings"
+            )
+    return Questionnaire(adapter, properties, required)
+
+
+_COMMON_KEYWORDS = ("type", "title", "description", "default")
+_KEYWORDS = {
+    "string": ("minLength", "maxLength", "enum", "oneOf", "enumNames"),
+    "integer": ("minimum", "maximum"),
+    "number": ("minimum", "maximum"),
+    "boolean": (),
+    "array": ("minItems", "maxItems"),
+}
+
+
+def _primitive(field: JSONObject) -> JSONObject | None:
+    """The field in the protocol's small vocabulary, or None. What that cannot say is still checked in the answer."""
+    if options := [option for option in field.get("anyOf", ()) if option.get("type") != "null"]:
+        types = {option.get("type") for option in options}
+        if len(options) == 1 or types in ({"integer", "number"}, {"number", "string"}):  # the last is a Decimal
+            field = min(options, key=lambda option: option.get("type") != "number") | field
+    if "const" in field:
+        field = {**field, "enum": [field["const"]]}
+    kind = field.get("type")
+    if kind not in _KEYWORDS or ("enum" in field and kind in ("integer", "number")):
+        return None
+    primitive = {key: field[key] for key in (*_COMMON_KEYWORDS, *_KEYWORDS[kind]) if key in field}
+    if kind == "string" and field.get("format") in ("email", "uri", "date", "date-time"):
+        primitive["format"] = field["format"]
+    elif kind in ("integer", "number"):
+        step = 1 if kind == "integer" else 0
+        if "exclusiveMinimum" in field:
+            primitive["minimum"] = field["exclusiveMinimum"] + step
+        if "exclusiveMaximum" in field:
+            primitive["maximum"] = field["exclusiveMaximum"] - step
+        if isinstance(primitive.get("default"), str):
+            primitive["default"] = float(primitive["default"])
+    elif kind == "array":
+        item = _primitive(field.get("items", {}))
+        if item is None or "enum" not in item:
+            return None
+        primitive["items"] = {"type": "string", "enum": item["enum"]}
+    return primitive

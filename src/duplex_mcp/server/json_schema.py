@@ -1,0 +1,92 @@
+"""JSON schemas in the plain shape that hosts and models read best."""
+
+from collections.abc import Callable
+from typing import Any
+
+from pydantic import TypeAdapter
+from pydantic.json_schema import GenerateJsonSchema
+
+from duplex_mcp.protocol.jsonrpc import JSONObject
+
+_ONE_SCHEMA = frozenset({"items", "additionalProperties", "propertyNames", "contains", "not", "if", "then", "else"})
+_LIST_OF_SCHEMAS = frozenset({"anyOf", "oneOf", "allOf", "prefixItems"})
+_SCHEMAS_BY_NAME = frozenset({"properties", "patternProperties", "$defs"})
+_NULL = {"type": "null"}
+
+
+class _Plain(GenerateJsonSchema):
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False  # a title made from the field's name only costs tokens
+
+
+def input_schema(adapter: TypeAdapter[Any]) -> JSONObject:
+    schema = _drop_optional_nulls(_inline(adapter.json_schema(schema_generator=_Plain)))
+    schema.pop("title", None)
+    return schema
+
+
+def output_schema(adapter: TypeAdapter[Any]) -> JSONObject:
+    return _inline(adapter.json_schema(mode="serialization", schema_generator=_Plain))
+
+
+def _map_children(schema: JSONObject, change: Callable[[JSONObject], JSONObject]) -> JSONObject:
+    """Change each subschema. Defaults, examples and property names are data, whatever they look like."""
+
+    def visit(child: Any) -> Any:
+        return change(child) if isinstance(child, dict) else child
+
+    changed = dict(schema)
+    for keyword, value in schema.items():
+        if keyword in _ONE_SCHEMA:
+            changed[keyword] = visit(value)
+        elif keyword in _LIST_OF_SCHEMAS:
+            changed[keyword] = [visit(child) for child in value]
+        elif keyword in _SCHEMAS_BY_NAME:
+            changed[keyword] = {name: visit(child) for name, child in value.items()}
+    return changed
+
+
+def _inline(schema: JSONObject) -> JSONObject:
+    """Replace each `$ref` with its target, except where the target leads back to itself."""
+    definitions: dict[str, JSONObject] = schema.pop("$defs", {})
+    by_ref = {f"#/$defs/{name}": definition for name, definition in definitions.items()}
+    recursive = {ref for ref, definition in by_ref.items() if ref in _reachable(definition, by_ref, set())}
+
+    def expand(node: JSONObject, *, root: bool = False) -> JSONObject:
+        node = {key: value for key, value in node.items() if key != "discriminator"}  # it maps to the `$ref`s
+        ref = node.get("$ref")
+        if ref in by_ref and (root or ref not in recursive):
+            return expand(by_ref[node.pop("$ref")] | node)
+        return _map_children(node, expand)
+
+    inlined = expand(schema, root=True)
+    if recursive:
+        inlined["$defs"] = {name: expand(node) for name, node in definitions.items() if f"#/$defs/{name}" in recursive}
+    return inlined
+
+
+def _reachable(schema: JSONObject, by_ref: dict[str, JSONObject], seen: set[str]) -> set[str]:
+    def visit(node: JSONObject) -> JSONObject:
+        ref = node.get("$ref")
+        if ref in by_ref and ref not in seen:
+            seen.add(ref)
+            visit(by_ref[ref])
+        return _map_children(node, visit)
+
+    visit(schema)
+    return seen
+
+
+def _drop_optional_nulls(schema: JSONObject) -> JSONObject:
+    """Show `x: T | None = None` as a T that may be left out. Some hosts cannot read a union with null."""
+    schema = _map_children(schema, _drop_optional_nulls)
+    for name, member in schema.get("properties", {}).items():
+        if name in schema.get("required", ()) or not isinstance(member, dict) or member.get("default") is not None:
+            continue
+        member.pop("default", None)
+        if _NULL in member.get("anyOf", ()):
+            others = [option for option in member.pop("anyOf") if option != _NULL]
+            schema["properties"][name] = (others[0] if len(others) == 1 else {"anyOf": others}) | member
+    return schema

@@ -1,0 +1,1 @@
+"""The one seam between the eras: how a call reaches its client."""

@@ -1,0 +1,94 @@
+"""What the stateless links share: requests that wait to be handed to the client in one go."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+
+from pydantic import ValidationError
+
+from duplex_mcp.protocol.errors import INVALID_PARAMS, MCPError, limit_exceeded
+from duplex_mcp.protocol.jsonrpc import JSONObject
+from duplex_mcp.server.problems import describe_problems
+from duplex_mcp_types.matrix import METHODS
+
+# A gather inside a gather or a wait_for starts its asks a few turns of the event loop later.
+_QUIET_TURNS = 4
+
+
+@dataclass(slots=True)
+class Ask:
+    method: str
+    params: JSONObject
+    timeout: float
+    deadline: float  # by the wall clock, since it is sealed into state that other processes read
+    answer: asyncio.Future[JSONObject | MCPError]
+
+
+class Asks:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self.pending: dict[str, Ask] = {}
+
+    def add(self, key: str, method: str, params: JSONObject, timeout: float) -> Ask:
+        if key in self.pending:
+            raise ValueError(f"Two requests that wait together have the same key, {key!r}")
+        if len(self.pending) >= self._limit:
+            raise limit_exceeded("pending_requests", self._limit)
+        answer = asyncio.get_running_loop().create_future()
+        ask = self.pending[key] = Ask(method, params, timeout, time.time() + timeout, answer)
+        return ask
+
+    def discard(self, key: str, ask: Ask) -> None:
+        if self.pending.get(key) is ask:
+            del self.pending[key]
+
+    async def settle(self) -> None:
+        """Return once no more asks are arriving, so that those made together share a round."""
+        while True:
+            before = len(self.pending)
+            for _ in range(_QUIET_TURNS):
+                await asyncio.sleep(0)
+            if len(self.pending) == before:
+                return
+
+    def resolve(self, key: str, outcome: JSONObject | MCPError) -> None:
+        answer = self.pending.pop(key).answer
+        if not answer.done():
+            answer.set_result(outcome)
+
+    def answer(self, answers: JSONObject) -> None:
+        """Take all the answers that fit an ask, or none if one is malformed, so that the client can try again."""
+        keys = [key for key in self.pending if key in answers]
+        for key in keys:
+            check_answer(key, self.pending[key].method, answers[key])
+        for key in keys:
+            self.resolve(key, answers[key])
+
+    @property
+    def deadline(self) -> float:
+        return max(ask.deadline for ask in self.pending.values())
+
+    def input_requests(self) -> JSONObject:
+        return {key: {"method": ask.method, "params": ask.params} for key, ask in self.pending.items()}
+
+
+def answers_in(params: JSONObject) -> JSONObject:
+    answers = params.get("inputResponses")
+    if answers is not None and type(answers) is not dict:
+        raise MCPError(INVALID_PARAMS, "inputResponses must be an object")
+    return answers or {}
+
+
+def check_answer(key: str, method: str, answer: JSONObject) -> JSONObject:
+    result_type = METHODS[method].result
+    try:
+        if result_type:
+            result_type.from_wire(answer)
+    except ValidationError as error:
+        problems = describe_problems(error)
+        raise MCPError(INVALID_PARAMS, f"inputResponses[{key!r}] is no answer to {method}:\n{problems}") from None
+    return answer
+
+
+def input_required(asks: Asks, state: str) -> JSONObject:
+    return {"resultType": "input_required", "inputRequests": asks.input_requests(), "requestState": state}

@@ -1,0 +1,266 @@
+"""The stateless era: the handler stays suspended, and its call spans several requests, called rounds.
+
+Invariants:
+- Round 0 is the first request. Each `input_required` seals the number of the next round into its state.
+- A round's outcome is decided once and kept, so a request that is repeated gets the same response.
+- Between rounds, notifications wait, and so does the result if the handler ends.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+import time
+from collections import OrderedDict, deque
+from typing import TYPE_CHECKING
+
+from duplex_mcp.protocol.errors import (
+    CALL_LOST,
+    ConnectionClosedError,
+    MCPError,
+    MissingCapabilityError,
+    limit_exceeded,
+)
+from duplex_mcp.protocol.jsonrpc import JSONObject
+from duplex_mcp.server.call import Call
+from duplex_mcp.server.exchange import LOG, Exchange, Outcome, missed_params
+from duplex_mcp.server.links.asks import Asks, answers_in, check_answer, input_required
+from duplex_mcp.server.links.base import no_answer
+from duplex_mcp_types import InputRequiredResult
+from duplex_mcp_types.matrix import METHODS
+
+if TYPE_CHECKING:
+    from duplex_mcp.server.worker import Worker
+
+ROUNDS_KEPT = 16
+
+
+class StatelessLink:
+    """A call that has asked nothing so far. Its first ask replaces this link with a Suspension."""
+
+    __slots__ = ("_call",)
+
+    def __init__(self, call: Call) -> None:
+        self._call: Call | None = call
+
+    async def notify(self, method: str, params: JSONObject) -> None:
+        if self._call:
+            await self._call.exchange.notify(method, params)
+
+    async def ask(self, method: str, params: JSONObject, *, key: str | None, timeout: float) -> JSONObject:
+        call = self._call
+        if call is None:
+            raise call_ended()
+        caused_by = METHODS.get(call.exchange.method)
+        if caused_by is None or not caused_by.takes_input:
+            reason = f"only tools, prompts and resource reads can ask, and this is {call.exchange.method}"
+            raise MissingCapabilityError(f"{method} cannot be sent in revision {call.client.revision}: {reason}")
+        call.link = Suspension(call)
+        return await call.link.ask(method, params, key=key, timeout=timeout)
+
+    async def finish(self, outcome: Outcome) -> None:
+        call, self._call = self._call, None
+        if call:
+            await call.exchange.respond(outcome)
+
+
+class Suspension:
+    def __init__(self, call: Call) -> None:
+        self.id = secrets.token_hex(12)
+        self._call: Call | None = call
+        self._worker = call.worker
+        self._asks = Asks(call.worker.limits.pending_requests)
+        self._asked: set[str] = set()
+        self._offered = dict(answers_in(call.exchange.params))  # answers that came before their question
+        self._round = 0
+        self._requests = [call.exchange]  # of the open round: the request and its repeats. Empty between rounds.
+        self._outcomes: dict[int, bytes | MCPError] = {}
+        self._backlog: deque[tuple[str, JSONObject]] = deque()
+        self._missed = 0
+        self._closer: asyncio.Task[None] | None = None
+        self._expiry: asyncio.TimerHandle | None = None
+        self._expires = 0.0
+        call.exchange.on_abandon = self._leave
+
+    @property
+    def kept_bytes(self) -> int:
+        return sum(len(outcome) for outcome in self._outcomes.values() if isinstance(outcome, bytes))
+
+    async def notify(self, method: str, params: JSONObject) -> None:
+        if not self._requests and self._call:
+            self._backlog.append((method, params))
+            if len(self._backlog) > self._worker.limits.buffer_messages:
+                self._backlog.popleft()
+                self._missed += 1
+        for request in list(self._requests):
+            await request.notify(method, params)
+
+    async def ask(self, method: str, params: JSONObject, *, key: str | None, timeout: float) -> JSONObject:
+        key = key or f"{METHODS[method].python_name}-{len(self._asked) + 1}"
+        self._asked.add(key)
+        if key in self._offered:
+            return check_answer(key, method, self._offered.pop(key))
+        if self._call is None or not (self._requests or self._expiry):
+            raise call_ended()
+        self._worker.suspensions.admit(self)
+        ask = self._asks.add(key, method, params, timeout)
+        self._close_round_soon()
+        try:
+            async with asyncio.timeout(timeout):
+                outcome = await ask.answer
+        except TimeoutError:
+            if ask.deadline >= self._expires and self._expiry:
+                self._expire()
+            raise no_answer(method, timeout) from None
+        finally:
+            self._asks.discard(key, ask)
+        if isinstance(outcome, MCPError):
+            raise outcome
+        return outcome
+
+    async def finish(self, outcome: Outcome) -> None:
+        call, self._call = self._call, None
+        for key in list(self._asks.pending):
+            self._asks.resolve(key, call_ended())
+        if call and outcome is not None:
+            self._outcomes[self._round] = call.exchange.encode(outcome)
+        self._worker.suspensions.retire(self, keep=outcome is not None and self._expiry is not None)
+        await self._respond(self._outcomes.get(self._round))
+
+    async def resume(self, request: Exchange, round: int) -> None:
+        """Take a retry, whose state was sealed for that round."""
+        if round in self._outcomes:
+            if round == self._round:
+                await self._flush_backlog(request)
+            await request.respond(self._outcomes[round])
+            return
+        if round != self._round or self._call is None:
+            raise call_gone()
+        opens_round = not self._requests
+        if opens_round:
+            answers = answers_in(request.params)
+            self._asks.answer(answers)
+            self._offered = {key: answer for key, answer in (self._offered | answers).items() if key not in self._asked}
+            self._call.client = request.client
+        request.on_abandon = self._leave
+        self._requests.append(request)
+        if opens_round:
+            await self._flush_backlog(request)
+            self._close_round_soon()  # an ask that got no answer is made again
+
+    def hang_up(self) -> None:
+        """No retry will come. An ask that the client has not been shown yet still ends its round."""
+        if not self._requests:
+            self.release()
+            for key in list(self._asks.pending):
+                self._asks.resolve(key, call_ended())
+
+    def release(self) -> None:
+        if self._expiry:
+            self._expiry.cancel()
+            self._expiry = None
+
+    async def _flush_backlog(self, request: Exchange) -> None:
+        if self._missed:
+            await request.notify(LOG, missed_params(self._missed))
+            self._missed = 0
+        while self._backlog:
+            await request.notify(*self._backlog.popleft())
+
+    def _close_round_soon(self) -> None:
+        if self._requests and self._asks.pending and not self._closer:
+            self._closer = self._worker.spawn(self._close_round())
+
+    async def _close_round(self) -> None:
+        try:
+            sealer = await self._worker.sealer()
+            await self._asks.settle()
+        except MCPError as error:
+            for key in list(self._asks.pending):
+                self._asks.resolve(key, error)
+            return
+        finally:
+            self._closer = None
+        if not (self._call and self._requests and self._asks.pending):
+            return
+        first, self._expires = self._call.exchange, max(self._expires, self._asks.deadline)
+        state = {"worker": self._worker.id, "call": self.id, "round": self._round + 1}
+        result = input_required(self._asks, sealer.seal(state, first, expires=self._expires))
+        outcome = self._outcomes[self._round] = first.encode(result, InputRequiredResult)
+        self._outcomes.pop(self._round - ROUNDS_KEPT, None)
+        self._round += 1
+        self.release()
+        self._expiry = self._worker.loop.call_later(self._expires - time.time(), self._expire)
+        await self._respond(outcome)
+        if first.caller.hung_up:
+            self.hang_up()
+
+    async def _respond(self, outcome: bytes | MCPError | None) -> None:
+        requests, self._requests = self._requests, []
+        for request in requests:
+            await request.respond(outcome)
+
+    def _leave(self, request: Exchange) -> None:
+        if self._requests == [request] and self._call:
+            self._call.cancel()
+        elif request in self._requests:
+            self._requests.remove(request)
+            self._worker.spawn(request.respond(None))
+
+    def _expire(self) -> None:
+        """No state that is still valid leads here."""
+        self.release()
+        if self._call is None:
+            self._worker.suspensions.retire(self, keep=False)
+        elif not self._requests:
+            for key, ask in list(self._asks.pending.items()):
+                self._asks.resolve(key, no_answer(ask.method, ask.timeout))
+
+
+class Suspensions:
+    """A worker's suspended calls, and for as long as their state is valid, the outcomes of those that ended."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._limits = worker.limits
+        self.live: dict[str, Suspension] = {}
+        self._ended: OrderedDict[str, Suspension] = OrderedDict()
+        self._ended_bytes = 0
+
+    def admit(self, suspension: Suspension) -> None:
+        if suspension.id not in self.live and len(self.live) >= self._limits.suspended_calls:
+            raise limit_exceeded("suspended_calls", self._limits.suspended_calls)
+        self.live[suspension.id] = suspension
+
+    def retire(self, suspension: Suspension, *, keep: bool) -> None:
+        self.live.pop(suspension.id, None)
+        if not keep:
+            self._forget(suspension)
+            return
+        self._ended[suspension.id] = suspension
+        self._ended_bytes += suspension.kept_bytes
+        while len(self._ended) > self._limits.suspended_calls or self._ended_bytes > self._limits.retry_cache_bytes:
+            self._forget(next(iter(self._ended.values())))
+
+    def find(self, id: str) -> Suspension:
+        if found := self.live.get(id) or self._ended.get(id):
+            return found
+        raise call_gone()
+
+    def clear(self) -> None:
+        for suspension in list(self._ended.values()):
+            self._forget(suspension)
+
+    def _forget(self, suspension: Suspension) -> None:
+        suspension.release()
+        if self._ended.pop(suspension.id, None):
+            self._ended_bytes -= suspension.kept_bytes
+
+
+def call_ended() -> ConnectionClosedError:
+    return ConnectionClosedError(
+        "The call has no client any more, and a stateless client cannot be reached without one"
+    )
+
+
+def call_gone() -> MCPError:
+    return MCPError(CALL_LOST, "The suspended call is gone: it ended, or its worker stopped. It was not run again.")

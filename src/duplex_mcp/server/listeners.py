@@ -1,0 +1,88 @@
+"""`subscriptions/listen`: change notifications for stateless clients."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import TYPE_CHECKING
+
+from duplex_mcp.backends.base import Mail
+from duplex_mcp.protocol.capabilities import supports
+from duplex_mcp.protocol.errors import limit_exceeded
+from duplex_mcp.protocol.jsonrpc import JSONObject
+from duplex_mcp.server.call import Call
+from duplex_mcp_types.matrix import META_SUBSCRIPTION_ID, METHODS
+
+if TYPE_CHECKING:
+    from duplex_mcp.server.worker import Worker
+
+ACKNOWLEDGED = "notifications/subscriptions/acknowledged"
+
+Topic = tuple[str, str | None]  # a notification's method, and its URI if it has one
+
+
+class _Listener:
+    __slots__ = ("changed", "due")
+
+    def __init__(self) -> None:
+        self.due: list[Topic] = []
+        self.changed = asyncio.Event()
+
+
+class Listeners:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._all: set[_Listener] = set()
+        self._by_topic: dict[Topic, set[_Listener]] = {}
+        self._closed = False
+        worker.mailbox["change"] = self._on_change
+
+    async def listen(self, call: Call, wanted: JSONObject) -> JSONObject:
+        """Serve one stream until the client leaves or the worker stops."""
+        limits = self._worker.limits
+        granted, topics = self._grant(wanted)
+        if sum(uri is not None for _, uri in topics) > limits.subscriptions:
+            raise limit_exceeded("subscriptions", limits.subscriptions)
+        if len(self._all) >= limits.listeners:
+            raise limit_exceeded("listeners", limits.listeners)
+        listener, tag = _Listener(), {"_meta": {META_SUBSCRIPTION_ID: call.exchange.id}}
+        self._all.add(listener)
+        for topic in topics:
+            self._by_topic.setdefault(topic, set()).add(listener)
+        try:
+            await call.link.notify(ACKNOWLEDGED, {**tag, "notifications": granted})
+            while listener.due or not self._closed:
+                if not listener.due:
+                    listener.changed.clear()
+                    await listener.changed.wait()
+                due, listener.due = listener.due, []
+                for method, uri in due:
+                    await call.link.notify(method, tag if uri is None else {**tag, "uri": uri})
+            return tag
+        finally:
+            self._all.remove(listener)
+            for topic in topics:
+                self._by_topic[topic].remove(listener)
+                if not self._by_topic[topic]:
+                    del self._by_topic[topic]
+
+    def close(self) -> None:
+        self._closed = True
+        for listener in self._all:
+            listener.changed.set()
+
+    def _grant(self, wanted: JSONObject) -> tuple[JSONObject, set[Topic]]:
+        granted: JSONObject = {}
+        topics: set[Topic] = set()
+        for method in METHODS.values():
+            field, capabilities = method.listen_filter, self._worker.core.catalog.capabilities
+            if field and wanted.get(field) and (not method.capability or supports(capabilities, method.capability)):
+                granted[field] = wanted[field]
+                uris = wanted[field] if isinstance(wanted[field], list) else [None]
+                topics.update((method.name, uri) for uri in uris)
+        return granted, topics
+
+    def _on_change(self, mail: Mail) -> None:
+        topic = (mail["method"], mail["uri"])
+        for listener in self._by_topic.get(topic, ()):
+            listener.due.append(topic)
+            listener.changed.set()

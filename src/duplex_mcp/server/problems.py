@@ -1,0 +1,16 @@
+"""Validation failures, in words that a model or a person can act on."""
+
+from pydantic import ValidationError
+
+MAX_PROBLEMS = 20
+
+
+def describe_problems(error: ValidationError) -> str:
+    """One line for each problem. Values are left out: they may be huge, or secret."""
+    problems = error.errors(include_url=False, include_input=False)
+    lines = [
+        f"- {'.'.join(map(str, problem['loc'])):.200}: {problem['msg']:.1000}" for problem in problems[:MAX_PROBLEMS]
+    ]
+    if len(problems) > MAX_PROBLEMS:
+        lines.append(f"- and {len(problems) - MAX_PROBLEMS} more")
+    return "\n".join(lines)

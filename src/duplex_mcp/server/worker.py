@@ -1,0 +1,221 @@
+"""One run of a server in one process: its lifespan, its calls, its mail, and its orderly end."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from duplex_mcp.backends.base import Mail
+from duplex_mcp.protocol.errors import CALL_LOST, MCPError
+from duplex_mcp.protocol.jsonrpc import RequestId
+from duplex_mcp.server.call import Call, current_call
+from duplex_mcp.server.calls import Calls
+from duplex_mcp.server.dispatch import Dispatcher
+from duplex_mcp.server.exchange import PROGRESS
+from duplex_mcp.server.links.rounds import Suspensions
+from duplex_mcp.server.links.session import PendingRequests, SessionLink, session_closed
+from duplex_mcp.server.listeners import Listeners
+from duplex_mcp.server.relay import Relays
+from duplex_mcp.server.worker_id import new_worker_id
+
+if TYPE_CHECKING:
+    from duplex_mcp.server.core import Core
+    from duplex_mcp.server.sealing import Sealer
+
+logger = logging.getLogger("duplex_mcp")
+
+T = TypeVar("T")
+
+CLEAN_UP_SECONDS = 5.0  # for the `finally` blocks of calls that a shutdown cancels
+
+
+class Worker:
+    def __init__(self, core: Core) -> None:
+        self.id = new_worker_id()
+        self.core = core
+        self.backend = core.backend
+        self.limits = core.limits
+        self.loop = asyncio.get_running_loop()
+        self.state: object = None
+        self.started = False
+        self.draining = False
+        self.threads = ThreadPoolExecutor(self.limits.threads, thread_name_prefix="duplex-mcp")
+        self.mailbox: dict[str, Callable[[Mail], object]] = {
+            "cancel": lambda mail: self._cancel_here(mail["session"], mail["id"]),
+            "closed": lambda mail: self._end_calls_of(mail["session"]),
+            "level": self._on_level,
+            "progress": self._on_progress,
+        }
+        self.calls = Calls(self.limits)
+        self.pending = PendingRequests(self)
+        self.suspensions = Suspensions(self)
+        self.listeners = Listeners(self)
+        self.relays = Relays(self)
+        self.dispatcher = Dispatcher(self)
+        self._thread = threading.get_ident()
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._ready = self.loop.create_future()
+        self._stopping = asyncio.Event()
+        # One task enters and leaves the lifespan, whoever starts and stops us: cancel scopes insist on that.
+        self.life = self.loop.create_task(self._live())
+
+    # Starting and stopping
+
+    async def _live(self) -> None:
+        try:
+            await self.backend.start(self.id, self._on_mail)
+            async with self.core.lifespan() as self.state:
+                self.started = True
+                self._ready.set_result(None)
+                self.spawn(self._keep_busy_sessions())
+                try:
+                    await self._stopping.wait()
+                finally:
+                    await self.drain(0)
+                    await self._cancel_tasks()
+        finally:
+            self.suspensions.clear()
+            self.threads.shutdown(wait=False, cancel_futures=True)
+            await self.backend.stop()
+
+    async def wait_until_started(self) -> None:
+        if not self.started:
+            await asyncio.wait([self._ready, self.life], return_when=asyncio.FIRST_COMPLETED)
+            if not self.started:
+                self.life.result()
+
+    async def stop(self) -> None:
+        self._stopping.set()
+        if self.started:
+            await asyncio.shield(self.life)
+        else:
+            self.life.cancel()
+            await asyncio.wait([self.life])
+
+    async def drain(self, grace: float) -> None:
+        """Refuse new work, give running calls `grace` seconds, and end those that are left with an error."""
+        self.draining = True
+        here = current_call.get()  # a tool may be the one that shuts the server down
+        await self.wait_for_calls(lambda: self.calls.foreground <= {here} and not self.relays.outgoing, grace)
+        self.listeners.close()
+        await asyncio.sleep(0)
+        for call in self.calls:
+            if call is not here:
+                call.cancel(shut_down())
+        if not await self.wait_for_calls(lambda: set(self.calls) <= {here}, CLEAN_UP_SECONDS):
+            logger.warning("Some calls did not stop within %g s of being cancelled", CLEAN_UP_SECONDS)
+
+    async def wait_for_calls(self, done: Callable[[], bool], timeout: float | None) -> bool:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while not done():
+                    self.calls.changed.clear()
+                    await self.calls.changed.wait()
+        return done()
+
+    async def _cancel_tasks(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=1)
+
+    # Running things
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = self.loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._reap)
+        return task
+
+    def _reap(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            logger.error("A background task failed: %s", error, exc_info=None if isinstance(error, MCPError) else error)
+
+    def is_own_thread(self) -> bool:
+        return threading.get_ident() == self._thread
+
+    def on_loop(self, work: Callable[[], Coroutine[Any, Any, T]]) -> Awaitable[T]:
+        """Do the work on the worker's event loop, whichever loop awaits it."""
+        if self.is_own_thread():
+            return work()
+        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work(), self.loop))
+
+    async def persist(self, work: Callable[[], Awaitable[object]]) -> None:
+        """Keep trying through an outage of the backend, for a message that a client is waiting for."""
+        deadline = self.loop.time() + self.limits.replay_timeout
+        while True:
+            try:
+                await work()
+                return
+            except MCPError as error:
+                if self.loop.time() > deadline:
+                    logger.error("A response was lost: %s", error)
+                    return
+            await asyncio.sleep(0.5)
+
+    async def sealer(self) -> Sealer:
+        from duplex_mcp.server.sealing import Sealer  # cryptography is slow to import, and many servers never ask
+
+        keys = self.core.secret_keys or [await self.backend.secret()]
+        return Sealer(keys, self.core.info["name"], self.limits.request_state_bytes)
+
+    # Sessions, whose calls may run on any worker
+
+    async def cancel(self, session: str, request_id: RequestId) -> None:
+        if not self._cancel_here(session, request_id):
+            await self.backend.send(None, {"type": "cancel", "session": session, "id": request_id})
+
+    async def close_session(self, session: str) -> bool:
+        existed = await self.backend.delete_session(session)
+        await self.backend.send(None, {"type": "closed", "session": session})
+        return existed
+
+    def _cancel_here(self, session: str, request_id: RequestId) -> bool:
+        found = [call for call in self.calls.of_session(session) if call.exchange.id == request_id]
+        for call in found:
+            call.cancel()
+        return bool(found)
+
+    def _end_calls_of(self, session: str) -> None:
+        """A call that waits for the client learns why no answer comes. Any other is cancelled."""
+        self.pending.fail(session)
+        for call in self.calls.of_session(session):
+            if not _is_waiting(call):
+                call.cancel(session_closed())
+
+    def _on_level(self, mail: Mail) -> None:
+        for call in self.calls.of_session(mail["session"]):
+            call.client.log_level = mail["level"]
+
+    def _on_progress(self, mail: Mail) -> None:
+        if call := self.calls.by_progress_key.get(mail["key"]):
+            self.spawn(call.link.notify(PROGRESS, mail["params"]))
+
+    def _on_mail(self, mail: Mail) -> None:
+        if handler := self.mailbox.get(mail["type"]):  # a newer worker may send kinds that we do not know
+            handler(mail)
+
+    async def _keep_busy_sessions(self) -> None:
+        """A session is not idle while one of its calls runs, and its hooks do not outlive it."""
+        while True:
+            await asyncio.sleep(min(self.limits.session_idle_timeout / 3, 60))
+            with suppress(MCPError):
+                if busy := {call.client.id for call in self.calls.foreground} - {""}:
+                    await self.backend.touch(busy)
+                for session in {call.client.id for call in self.calls.background} - {""}:
+                    if await self.backend.get_session(session) is None:
+                        self._end_calls_of(session)
+
+
+def _is_waiting(call: Call) -> bool:
+    return isinstance(call.link, SessionLink) and call.link.waiting > 0
+
+
+def shut_down() -> MCPError:
+    return MCPError(CALL_LOST, "The server shut down before the call finished")
