@@ -1,13 +1,25 @@
 """The `duplex-mcp` command."""
 
-import click
+from importlib import import_module
 
-from duplex_mcp.cli.run import run
+import click
 
 __all__ = ["main"]
 
+_COMMANDS = ["run"]
 
-@click.group(commands=[run], context_settings={"help_option_names": ["-h", "--help"]})
+
+class _LateGroup(click.Group):
+    """Imports only the command that runs: a host that starts `run --stdio` waits for every import."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return _COMMANDS
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return getattr(import_module(f"{__name__}.{cmd_name}"), cmd_name) if cmd_name in _COMMANDS else None
+
+
+@click.group(cls=_LateGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="duplex-mcp")
 def main() -> None:
     """Serve, inspect and call Model Context Protocol servers."""

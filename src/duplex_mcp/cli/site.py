@@ -1,0 +1,54 @@
+"""What `run` serves over HTTP, and where."""
+
+import errno
+import json
+import os
+import socket
+from dataclasses import dataclass
+
+import click
+
+from duplex_mcp.cli.loading import ServerFile
+
+BACKLOG = 2048
+_LOOPBACK_FOR_ANY = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    file: ServerFile
+    host: str
+    port: int
+    workers: int
+    backend: str | None
+    reload: bool
+    allowed_origins: tuple[str, ...]
+    root_path: str
+
+    def listen(self) -> socket.socket:
+        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+        try:
+            return socket.create_server((self.host, self.port), family=family, backlog=BACKLOG)
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                raise click.ClickException(f"Port {self.port} is already in use: choose another with --port") from None
+            cause = os.strerror(error.errno) if error.errno in errno.errorcode else "the host name is unknown"
+            raise click.ClickException(f"Cannot listen on {self.host} port {self.port}: {cause}") from None
+
+    def announce(self, name: str, port: int) -> None:
+        from duplex_mcp.litestar.plugin import DEFAULT_PATH, DEFAULT_SSE_PATH
+
+        host = _LOOPBACK_FOR_ANY.get(self.host, self.host)
+        base = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        details = [
+            f" on every address of {self.host or '0.0.0.0'}" if host != self.host else "",
+            f" with {self.workers} workers" if self.workers > 1 else "",
+            f", for a proxy that strips {self.root_path}" if self.root_path else "",
+        ]
+        snippet = {"mcpServers": {name: {"type": "http", "url": base + DEFAULT_PATH}}}
+        click.echo(
+            f"Serving {click.style(name, bold=True)}{''.join(details)}. Ctrl+C stops it.\n\n"
+            f"  Streamable HTTP  {click.style(base + DEFAULT_PATH, fg='cyan')}\n"
+            f"  HTTP+SSE         {click.style(base + DEFAULT_SSE_PATH, fg='cyan')}\n\n"
+            f"For a host's configuration:\n\n  {json.dumps(snippet)}\n"
+        )
