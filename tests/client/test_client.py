@@ -1,4 +1,4 @@
-"""The client against our own server in memory, at every revision."""
+"""The client against our own server: in memory at every revision, and on each HTTP transport."""
 
 import asyncio
 from contextlib import asynccontextmanager
@@ -6,16 +6,23 @@ from contextlib import asynccontextmanager
 import pytest
 from pydantic import BaseModel
 
+from duplex_mcp import (
+    ConnectionClosedError,
+    Context,
+    Limits,
+    MCPError,
+    MissingCapabilityError,
+    RequestTimeoutError,
+    Server,
+)
 from duplex_mcp.client import Change, Client
-from duplex_mcp.limits import Limits
-from duplex_mcp.protocol.errors import ConnectionClosedError, MCPError, MissingCapabilityError, RequestTimeoutError
-from duplex_mcp.server.context import Context
-from duplex_mcp.server.server import Server
 from duplex_mcp_types import ElicitResult
 from duplex_mcp_types.matrix import REVISIONS
+from tests.support.serving import serving
 
-every_revision = pytest.mark.parametrize("revision", REVISIONS)
-both_eras = pytest.mark.parametrize("revision", REVISIONS[-2:])
+ON_HTTP = [("/sse", REVISIONS[-2]), ("/mcp", REVISIONS[-2]), ("/mcp", REVISIONS[-1])]
+every_revision = pytest.mark.parametrize(("path", "revision"), [(None, each) for each in REVISIONS] + ON_HTTP)
+both_eras = pytest.mark.parametrize(("path", "revision"), [(None, each) for each in REVISIONS[-2:]] + ON_HTTP)
 
 
 class Order(BaseModel):
@@ -73,13 +80,22 @@ def server(waiting):
     return server
 
 
+@pytest.fixture
+async def target(server, path):
+    if path is None:
+        yield server
+        return
+    async with serving(server) as url:
+        yield url + path
+
+
 async def text(client, tool, **options):
     return (await client.call_tool(tool, **options)).content[0].text
 
 
 @every_revision
-async def test_what_the_server_offers(server, revision):
-    async with Client(server, revision=revision) as client:
+async def test_what_the_server_offers(target, revision):
+    async with Client(target, revision=revision) as client:
         assert (client.revision, client.server_info.version, client.instructions) == (revision, "1.2", "Be brief.")
         assert client.server_capabilities.tools is not None
         assert {tool.name async for tool in client.iter_tools()} == {"cook", "order", "taste", "pay", "wait"}
@@ -92,14 +108,14 @@ async def test_what_the_server_offers(server, revision):
 
 
 @every_revision
-async def test_progress_logs_and_roots_arrive_before_the_result(server, revision, tmp_path):
+async def test_progress_logs_and_roots_arrive_before_the_result(target, revision, tmp_path):
     heard = []
 
     async def on_log(entry):
         await asyncio.sleep(0.01)
         heard.append(entry.data)
 
-    async with Client(server, revision=revision, on_log=on_log, roots=lambda: [tmp_path]) as client:
+    async with Client(target, revision=revision, on_log=on_log, roots=lambda: [tmp_path]) as client:
         assert await text(client, "cook", on_progress=lambda step: heard.append(step.progress)) == tmp_path.as_uri()
         assert heard == [1, "hot", 2]
         await client.set_level("debug")
@@ -109,14 +125,14 @@ async def test_progress_logs_and_roots_arrive_before_the_result(server, revision
 
 
 @every_revision
-async def test_requests_that_are_pending_together_are_answered_together(server, revision):
+async def test_requests_that_are_pending_together_are_answered_together(target, revision):
     both = asyncio.Barrier(2)
 
     async def on_sample(request):
         await both.wait()
         return request.messages[0].content.text.upper()
 
-    async with Client(server, revision=revision, on_sample=on_sample) as client:
+    async with Client(target, revision=revision, on_sample=on_sample) as client:
         assert await text(client, "taste") == "SOUP STEW"
 
 
@@ -131,14 +147,14 @@ async def test_ways_to_answer_an_elicitation(server, revision, answer, expected)
 
 
 @both_eras
-async def test_callbacks_decide_the_capabilities(server, revision):
-    async with Client(server, revision=revision, on_elicit=lambda request: {}) as client:
+async def test_callbacks_decide_the_capabilities(target, revision):
+    async with Client(target, revision=revision, on_elicit=lambda request: {}) as client:
         for tool, capability in (("taste", "sampling"), ("cook", "roots"), ("pay", "elicitation.url")):
             with pytest.raises(MissingCapabilityError, match=capability):
                 await client.call_tool(tool)
     asked = []
     accept = lambda request: asked.append(request.url) or {}  # noqa: E731
-    async with Client(server, revision=revision, on_elicit=accept, url_elicitation=True) as client:
+    async with Client(target, revision=revision, on_elicit=accept, url_elicitation=True) as client:
         assert "accept" in await text(client, "pay")
     assert asked == ["https://example.com/pay"]
 
@@ -147,8 +163,8 @@ async def test_callbacks_decide_the_capabilities(server, revision):
 @pytest.mark.parametrize(
     ("on_elicit", "words"), [(lambda request: 1 / 0, "ZeroDivisionError"), (lambda request: None, "must return")]
 )
-async def test_a_failing_callback_is_the_calls_error(server, revision, on_elicit, words):
-    async with Client(server, revision=revision, on_elicit=on_elicit) as client:
+async def test_a_failing_callback_is_the_calls_error(target, revision, on_elicit, words):
+    async with Client(target, revision=revision, on_elicit=on_elicit) as client:
         with pytest.raises(MCPError, match=f"on_elicit callback failed: .*{words}") as caught:
             await client.call_tool("order")
         assert caught.value.__cause__
@@ -156,14 +172,14 @@ async def test_a_failing_callback_is_the_calls_error(server, revision, on_elicit
 
 
 @both_eras
-async def test_a_failing_listener_is_logged(server, revision, caplog):
-    async with Client(server, revision=revision, roots=["file:///a"], on_log=lambda entry: 1 / 0) as client:
+async def test_a_failing_listener_is_logged(target, revision, caplog):
+    async with Client(target, revision=revision, roots=["file:///a"], on_log=lambda entry: 1 / 0) as client:
         assert await text(client, "cook") == "file:///a"
     assert "ZeroDivisionError" in caplog.text
 
 
 @both_eras
-async def test_callbacks_may_make_calls_and_their_time_is_not_counted(server, revision):
+async def test_callbacks_may_make_calls_and_their_time_is_not_counted(target, revision):
     read = []
 
     async def slowly(*_):
@@ -171,15 +187,15 @@ async def test_callbacks_may_make_calls_and_their_time_is_not_counted(server, re
         read.append((await client.read_resource("menu://today")).contents[0].text)
         return ["file:///a"]
 
-    async with Client(server, revision=revision, roots=slowly, on_log=slowly) as client:
+    async with Client(target, revision=revision, roots=slowly, on_log=slowly) as client:
         await client.list_tools()
         assert await text(client, "cook", timeout=0.5) == "file:///a"
     assert read == ["soup", "soup"]
 
 
 @every_revision
-async def test_timeouts_and_cancellation_reach_the_server(server, revision, waiting):
-    async with Client(server, revision=revision) as client:
+async def test_timeouts_and_cancellation_reach_the_server(target, revision, waiting):
+    async with Client(target, revision=revision) as client:
         call = asyncio.create_task(client.call_tool("wait"))
         assert await waiting.get() == "started"
         call.cancel()
@@ -190,7 +206,7 @@ async def test_timeouts_and_cancellation_reach_the_server(server, revision, wait
 
 
 @both_eras
-async def test_a_cancelled_call_cancels_its_callback(server, revision, waiting):
+async def test_a_cancelled_call_cancels_its_callback(target, revision, waiting):
     async def on_elicit(request):
         try:
             waiting.put_nowait("asked")
@@ -198,7 +214,7 @@ async def test_a_cancelled_call_cancels_its_callback(server, revision, waiting):
         finally:
             waiting.put_nowait("dismissed")
 
-    async with Client(server, revision=revision, on_elicit=on_elicit) as client:
+    async with Client(target, revision=revision, on_elicit=on_elicit) as client:
         call = asyncio.create_task(client.call_tool("order"))
         assert await waiting.get() == "asked"
         call.cancel()
@@ -206,8 +222,8 @@ async def test_a_cancelled_call_cancels_its_callback(server, revision, waiting):
 
 
 @every_revision
-async def test_watches(server, revision):
-    async with Client(server, revision=revision) as client:
+async def test_watches(server, target, revision):
+    async with Client(target, revision=revision) as client:
         async with client.watch(resources=["menu://today"], tools=True) as changes:
             async with client.watch(resources=["menu://today"], prompts=True) as inner:
                 await server.notifier.resource_updated("menu://other")
@@ -228,7 +244,7 @@ async def test_custom_broadcasts(server, params):
         assert await heard.get() == ("kitchen/special", params)
 
 
-@both_eras
+@pytest.mark.parametrize("revision", REVISIONS[-2:])
 async def test_closing_ends_the_lifespan_and_leaves_no_task(revision):
     events = []
 

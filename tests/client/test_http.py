@@ -6,10 +6,10 @@ import time
 import pytest
 from aiohttp import web
 
+from duplex_mcp import ConnectionClosedError, MCPError, RequestTimeoutError
 from duplex_mcp.client import Change, Client
-from duplex_mcp.protocol.errors import ConnectionClosedError, MCPError, RequestTimeoutError
-from tests.client.processes import free_port
 from tests.client.scripted import Scripted, answer, stream
+from tests.support.serving import free_port
 
 PRIMED = "id: a-1\nretry: 10\ndata:\n\n"
 
@@ -159,6 +159,13 @@ async def test_a_url_that_is_no_mcp_server(server, code, words):
     server.script = {name: [status(code)] for name in ("server/discover", "initialize", "GET")}
     with pytest.raises(MCPError, match=words):
         await Client(server.url).__aenter__()
+
+
+@pytest.mark.parametrize("refusal", [status(500), status(202), sends(": nothing\n\n")])
+async def test_a_session_server_is_found_however_it_takes_the_probe(server, refusal):
+    server.script["server/discover"] = [refusal]
+    async with Client(server.url) as client:
+        assert client.revision == "2025-11-25"
 
 
 async def test_a_404_opens_one_new_session_with_the_level_and_subscriptions(server, client):

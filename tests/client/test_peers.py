@@ -3,22 +3,23 @@
 import asyncio
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
 from duplex_mcp.client import Change, Client
-from tests.client.processes import PEERS, free_port, listening
 from tests.support import needs
+from tests.support.serving import free_port, process_serving
 
+PEERS = Path(__file__).parent / "peers"
 EVERYTHING = needs.NODE_PEERS / "node_modules/@modelcontextprotocol/server-everything/dist/index.js"
 BOTH_ERAS = pytest.mark.parametrize("revision", [None, "2025-11-25"])
 
 
 @contextmanager
 def python_peer(file, path="/mcp", *arguments):
-    port = free_port()
-    with listening([sys.executable, PEERS / file, str(port), *arguments], port):
-        yield f"http://127.0.0.1:{port}{path}"
+    with process_serving(sys.executable, PEERS / file, "{port}", *arguments) as process:
+        yield process.url + path
 
 
 @pytest.fixture(scope="module")
@@ -44,8 +45,9 @@ def everything(request):
         yield [needs.node(), EVERYTHING, "stdio"]
         return
     port = free_port()
-    with listening([needs.node(), "--require", PEERS / "loopback.cjs", EVERYTHING, request.param], port):
-        yield f"http://127.0.0.1:{port}/{'sse' if request.param == 'sse' else 'mcp'}"
+    command = [needs.node(), "--require", PEERS / "loopback.cjs", EVERYTHING, request.param]
+    with process_serving(*command, port=port, env={"PORT": str(port)}) as process:
+        yield process.url + ("/sse" if request.param == "sse" else "/mcp")
 
 
 def text_of(result):

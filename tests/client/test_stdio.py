@@ -1,18 +1,18 @@
 import asyncio
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from duplex_mcp import ConnectionClosedError, MCPError
 from duplex_mcp.client import Client
-from duplex_mcp.protocol.errors import ConnectionClosedError, MCPError
-from tests.client.processes import PEERS
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="process groups are POSIX")
 
 
 def child(*habits):
-    return [sys.executable, str(PEERS / "plain_child.py"), *habits]
+    return [sys.executable, str(Path(__file__).parent / "peers" / "plain_child.py"), *habits]
 
 
 async def facts(client, **arguments):

@@ -1,7 +1,6 @@
 """The user's answers to a server's requests, whichever way those travel."""
 
 import asyncio
-import inspect
 import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
@@ -11,7 +10,7 @@ from pydantic import BaseModel
 
 from duplex_mcp.client.reading import read
 from duplex_mcp.protocol.capabilities import require
-from duplex_mcp.protocol.errors import INTERNAL_ERROR, METHOD_NOT_FOUND, MCPError
+from duplex_mcp.protocol.errors import INTERNAL_ERROR, LIMIT_EXCEEDED, METHOD_NOT_FOUND, MCPError
 from duplex_mcp.protocol.jsonrpc import JSONObject
 from duplex_mcp.protocol.projection import project
 from duplex_mcp_types import (
@@ -28,6 +27,8 @@ from duplex_mcp_types import (
 )
 from duplex_mcp_types.base import Model, to_wire
 from duplex_mcp_types.matrix import METHODS
+
+MAX_SERVER_REQUESTS = 1000
 
 T = TypeVar("T")
 MaybeAwaitable: TypeAlias = T | Awaitable[T]
@@ -51,7 +52,7 @@ class CallbackError(MCPError):
 
 
 async def resolve(value: MaybeAwaitable[T]) -> T:
-    return await value if inspect.isawaitable(value) else value
+    return await value if isinstance(value, Awaitable) else value
 
 
 class Callbacks:
@@ -97,15 +98,17 @@ class Callbacks:
         name, answerer = self._answerers[method]
         request = read(METHODS[method].params.from_wire, params, f"{method} request")
         try:
-            result = await answerer(request)
+            result = (await answerer(request)).to_wire()
         except MCPError:
             raise
         except Exception as error:
             raise CallbackError(name, error) from error
-        return project(result.to_wire(), METHODS[method].result or EmptyResult, revision)
+        return project(result, METHODS[method].result or EmptyResult, revision)
 
     async def answer_all(self, requests: Mapping[str, JSONObject], revision: str) -> JSONObject:
         """Answer one round of input requests together. The first failure cancels the rest."""
+        if len(requests) > MAX_SERVER_REQUESTS:
+            raise MCPError(LIMIT_EXCEEDED, f"The server asks for more than {MAX_SERVER_REQUESTS} inputs at once")
         tasks = [
             asyncio.create_task(self.answer(request["method"], request.get("params") or {}, revision))
             for request in requests.values()

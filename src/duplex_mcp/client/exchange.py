@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias
 
-from duplex_mcp.client.callbacks import CallbackError, Callbacks
+from duplex_mcp.client.callbacks import MAX_SERVER_REQUESTS, CallbackError, Callbacks
 from duplex_mcp.client.notices import Notices
 from duplex_mcp.client.reading import read
 from duplex_mcp.client.tasks import Tasks, logger
@@ -18,7 +18,6 @@ from duplex_mcp.protocol.jsonrpc import EnvelopeError, JSONObject, Notification,
 from duplex_mcp_types import LoggingMessageNotificationParams, ProgressNotificationParams
 from duplex_mcp_types.matrix import META_SUBSCRIPTION_ID, REVISIONS, STATELESS_REVISIONS
 
-MAX_SERVER_REQUESTS = 1000
 CANCEL_GRACE = 1.0
 """How long closing waits for cancellations to reach the server."""
 

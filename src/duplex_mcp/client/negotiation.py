@@ -42,7 +42,7 @@ async def negotiate(connection: Connection, route: Route, pinned: str | None) ->
 
 
 async def _discover(connection: Connection, route: Route, revision: str, *, may_fall_back: bool) -> bool:
-    """False for a server of the session era, which may answer with any error, stay silent, or exit."""
+    """False for a server of the session era, which may answer with any error, stay silent, or hang up."""
     exchange = connection.exchange
     restart = route.restart if may_fall_back else None
     connection.use_revision(revision)
@@ -54,9 +54,10 @@ async def _discover(connection: Connection, route: Route, revision: str, *, may_
             raise
         return False
     except ConnectionClosedError:
-        if not restart:
+        if not may_fall_back:
             raise
-        await _switch(connection, restart())
+        if restart:
+            await _switch(connection, restart())
         return False
     if isinstance(outcome, MCPError):
         if not may_fall_back or outcome.code in (UNSUPPORTED_REVISION, HEADER_MISMATCH, MISSING_CAPABILITY):
