@@ -9,7 +9,7 @@ from typing import Annotated
 
 from pydantic import BaseModel
 
-from duplex_mcp import Audio, Context, Form, Header, Image, Server, ToolError
+from duplex_mcp import Audio, Context, Form, Header, Image, MCPError, Server, ToolError
 from duplex_mcp_types import ElicitRequestFormParams, ElicitResult, EmbeddedResource, TextResourceContents
 
 server = Server("conformance-fixture", version="1.0.0")
@@ -257,6 +257,56 @@ async def test_input_required_result_capabilities(ctx: Context):
     asks = [ctx.elicit("What is your name?", Name)] if ctx.supports("elicitation") else []
     asks += [ctx.sample("Generate a greeting")] if ctx.supports("sampling") else []
     return f"{len(await asyncio.gather(*asks))} answers"
+
+
+# Tasks
+
+
+@server.tool
+def greet(name: str):
+    """Is never a task."""
+    return f"Hello, {name}!"
+
+
+@server.tool(task=True)
+async def slow_compute(seconds: float, label: str = ""):
+    """Takes its time."""
+    await asyncio.sleep(seconds)
+    return f"Computed {label}"
+
+
+@server.tool(task="required")
+async def failing_job():
+    """Ends with a tool error."""
+    await asyncio.sleep(1)
+    raise ToolError("The job failed")
+
+
+@server.tool(task=True)
+async def protocol_error_job():
+    """Ends with a JSON-RPC error."""
+    raise MCPError(-32603, "The job broke")
+
+
+@server.tool(task=True)
+async def confirm_delete(filename: str, ctx: Context):
+    """Asks before it pretends to delete."""
+    answer = await ctx.elicit(f"Delete {filename}?", Form().boolean("confirm"))
+    return "Deleted" if answer.action == "accept" and answer.content["confirm"] else "Kept"
+
+
+@server.tool(task=True)
+async def multi_input(ctx: Context):
+    """Asks two things at once."""
+    return str(await asyncio.gather(ctx.elicit("Name?", Name), ctx.elicit("Sure?", Form().boolean("confirm"))))
+
+
+@server.tool(task="manual")
+async def test_tool_with_task(ctx: Context):
+    """Asks first, and then becomes a task."""
+    answer = await ctx.elicit("What is your name?", Name, key="user_name")
+    await ctx.become_task()
+    return f"Hello, {answer.content}"
 
 
 # Resources

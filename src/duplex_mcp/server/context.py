@@ -222,6 +222,13 @@ class Context(Generic[State]):
             raise
         return result.result()
 
+    async def become_task(self) -> None:
+        """In a `task="manual"` tool: hand the client a task now, and go on. A client without tasks keeps waiting."""
+        tool = self._call.worker.core.catalog.tools.get(self.params["name"]) if self.method == "tools/call" else None
+        if tool is None or not tool.options.get("task"):
+            raise RuntimeError('Only a tool that is declared with task="manual" can become a task')
+        await self._call.worker.tasks.adopt(self._call)
+
     async def release_connection(self) -> None:
         """Close this call's HTTP connection before a long silence. The client polls for the rest.
 

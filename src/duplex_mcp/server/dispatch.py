@@ -42,7 +42,7 @@ from duplex_mcp.server.links.rounds import StatelessLink, call_gone
 from duplex_mcp.server.links.session import SessionLink
 from duplex_mcp.server.problems import describe_problems
 from duplex_mcp.server.replies import BatchReply, StreamReply
-from duplex_mcp_types import Implementation, Model, RequestParams, Result
+from duplex_mcp_types import Implementation, Model, RequestParams, Result, tasks
 from duplex_mcp_types.matrix import (
     BATCH_REVISIONS,
     META_CLIENT_CAPABILITIES,
@@ -79,13 +79,14 @@ class Dispatcher:
         self._custom = Route(handlers.custom, RequestParams, Result)
         self._routes = {
             (revision, method.name, method.is_request): Route(
-                getattr(handlers, method.python_name),
+                getattr(owner, method.python_name),
                 method.params,
                 method.result or Result,
                 method.capability if method.is_request else None,
             )
-            for method in METHODS.values()
-            if hasattr(handlers, method.python_name)
+            for owner, methods in ((handlers, METHODS), (worker.tasks, tasks.METHODS))
+            for method in methods.values()
+            if hasattr(owner, method.python_name)
             for revision in method.from_client
         }
         self._routes["", "ping", True] = Route(handlers.ping, RequestParams, Result)  # allowed before `initialize`
@@ -172,7 +173,8 @@ class Dispatcher:
                 await self._resume(exchange, state)
                 return exchange
             history = state["history"]
-        self._check_open()
+        if request.method not in tasks.METHODS:  # a task that is finishing still needs its answers
+            self._check_open()
         call = Call(self._worker, exchange)
         call.link = (
             ReplayLink(call, history) if history or (tool and tool.options.get("replay")) else StatelessLink(call)
@@ -241,7 +243,7 @@ def shutting_down() -> MCPError:
 
 def _validated(shape: Shape, params: JSONObject) -> Model:
     if "inputResponses" in params:  # each is checked against its own question, and the rest are ignored
-        params = {name: value for name, value in params.items() if name != "inputResponses"}
+        params = {**params, "inputResponses": {}}
     try:
         return shape.from_wire(params)
     except ValidationError as error:

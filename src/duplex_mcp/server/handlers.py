@@ -126,6 +126,8 @@ class Handlers:
         return {}
 
     async def listen(self, ctx: Context, params: types.SubscriptionsListenRequestParams) -> JSONObject:
+        if ctx.params["notifications"].get("taskIds"):  # never granted: our tasks are polled
+            self._worker.tasks.require_extension(call_of(ctx))
         for uri in params.notifications.resource_subscriptions or ():
             self._checked(uri)
         return await self._worker.listeners.listen(call_of(ctx), params.notifications.to_wire())

@@ -90,6 +90,10 @@ class Server:
     def tool(self, fn: F | None = None, /, **options: Unpack[ToolOptions]) -> F | Callable[[F], F]:
         """Offer a function as a tool. Its signature and docstring make the schemas."""
         check_options(options, ToolOptions)
+        if task := options.get("task"):
+            if task not in (True, "required", "manual") or options.get("replay"):
+                raise ValueError('task is True, "required" or "manual", and a task cannot have replay=True')
+            self._catalog.has_tasks = True
 
         def add(fn: F) -> F:
             name = options.get("name") or name_of(fn)

@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from duplex_mcp.backends.base import Mail
+from duplex_mcp.backends.outage import ride_out
 from duplex_mcp.protocol.errors import CALL_LOST, MCPError
 from duplex_mcp.protocol.jsonrpc import RequestId
 from duplex_mcp.server.call import Call, current_call
@@ -21,6 +22,7 @@ from duplex_mcp.server.links.rounds import Suspensions
 from duplex_mcp.server.links.session import PendingRequests, SessionLink, session_closed
 from duplex_mcp.server.listeners import Listeners
 from duplex_mcp.server.relay import Relays
+from duplex_mcp.server.tasks import Tasks
 from duplex_mcp.server.worker_id import new_worker_id
 
 if TYPE_CHECKING:
@@ -32,6 +34,7 @@ logger = logging.getLogger("duplex_mcp")
 T = TypeVar("T")
 
 CLEAN_UP_SECONDS = 5.0  # for the `finally` blocks of calls that a shutdown cancels
+WIND_DOWN_POLL = 0.1
 
 
 class Worker:
@@ -56,6 +59,7 @@ class Worker:
         self.suspensions = Suspensions(self)
         self.listeners = Listeners(self)
         self.relays = Relays(self)
+        self.tasks = Tasks(self)
         self.dispatcher = Dispatcher(self)
         self._thread = threading.get_ident()
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -101,7 +105,11 @@ class Worker:
         """Refuse new work, give running calls `grace` seconds, and end those that are left with an error."""
         self.draining = True
         here = current_call.get()  # a tool may be the one that shuts the server down
-        await self.wait_for_calls(lambda: self.calls.foreground <= {here} and not self.relays.outgoing, grace)
+        await asyncio.gather(
+            self.wait_for_calls(lambda: self.calls.foreground <= {here} and not self.relays.outgoing, grace),
+            self._wait_for_calls_elsewhere(grace),
+        )
+        self.relays.close()
         self.listeners.close()
         await asyncio.sleep(0)
         for call in self.calls:
@@ -109,6 +117,15 @@ class Worker:
                 call.cancel(shut_down())
         if not await self.wait_for_calls(lambda: set(self.calls) <= {here}, CLEAN_UP_SECONDS):
             logger.warning("Some calls did not stop within %g s of being cancelled", CLEAN_UP_SECONDS)
+
+    async def _wait_for_calls_elsewhere(self, grace: float) -> None:
+        """A session that ends with this worker may have calls on others, whose results need its stream here."""
+        with suppress(MCPError):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(grace):
+                    while await ride_out(self.backend.wind_down, self.limits):
+                        await asyncio.sleep(WIND_DOWN_POLL)
+            await self.backend.wind_down(give_up=True)
 
     async def wait_for_calls(self, done: Callable[[], bool], timeout: float | None) -> bool:
         with suppress(TimeoutError):
@@ -148,16 +165,10 @@ class Worker:
 
     async def persist(self, work: Callable[[], Awaitable[object]]) -> None:
         """Keep trying through an outage of the backend, for a message that a client is waiting for."""
-        deadline = self.loop.time() + self.limits.replay_timeout
-        while True:
-            try:
-                await work()
-                return
-            except MCPError as error:
-                if self.loop.time() > deadline:
-                    logger.error("A response was lost: %s", error)
-                    return
-            await asyncio.sleep(0.5)
+        try:
+            await ride_out(work, self.limits)
+        except MCPError as error:
+            logger.error("A response was lost: %s", error)
 
     async def sealer(self) -> Sealer:
         from duplex_mcp.server.sealing import Sealer  # cryptography is slow to import, and many servers never ask
@@ -172,9 +183,7 @@ class Worker:
             await self.backend.send(None, {"type": "cancel", "session": session, "id": request_id})
 
     async def close_session(self, session: str) -> bool:
-        existed = await self.backend.delete_session(session)
-        await self.backend.send(None, {"type": "closed", "session": session})
-        return existed
+        return await self.backend.delete_session(session)  # its mail ends the calls, here and elsewhere
 
     def _cancel_here(self, session: str, request_id: RequestId) -> bool:
         found = [call for call in self.calls.of_session(session) if call.exchange.id == request_id]
@@ -202,7 +211,7 @@ class Worker:
             handler(mail)
 
     async def _keep_busy_sessions(self) -> None:
-        """A session is not idle while one of its calls runs, and its hooks do not outlive it."""
+        """A session is not idle while one of its calls runs, and its hooks end if the backend has lost it."""
         while True:
             await asyncio.sleep(min(self.limits.session_idle_timeout / 3, 60))
             with suppress(MCPError):

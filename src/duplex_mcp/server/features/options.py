@@ -48,6 +48,7 @@ class ToolOptions(FeatureOptions, total=False):
     annotations: ToolAnnotations
     input_schema: JSONObject
     replay: bool
+    task: bool | Literal["required", "manual"]
     scopes: Sequence[str]
 
 

@@ -13,7 +13,7 @@ from duplex_mcp.protocol.errors import MCPError, ToolError
 from duplex_mcp.protocol.headers import ParameterHeaders, parameter_headers
 from duplex_mcp.protocol.jsonrpc import JSONObject
 from duplex_mcp.server.call import sole_cause
-from duplex_mcp.server.context import Context
+from duplex_mcp.server.context import Context, call_of
 from duplex_mcp.server.features.content import BLOCK_TYPES, json_text, mentions, text_block, to_block
 from duplex_mcp.server.features.function import Function, InvalidArgumentsError, union_members
 from duplex_mcp.server.features.options import ToolOptions, describe
@@ -56,11 +56,16 @@ class Tool:
         return parameter_headers(self._input_schema)
 
     async def call(self, ctx: Context, arguments: JSONObject) -> JSONObject:
+        task = self.options.get("task")
+        if task == "required":
+            call_of(ctx).worker.tasks.require_extension(call_of(ctx))
         try:
             try:
                 checked = self._function.check(arguments)
             except InvalidArgumentsError as error:
                 return _failure(f"Invalid arguments for tool {self.name!r}:\n{error}")
+            if task and task != "manual":
+                await ctx.become_task()
             value = await self._function(ctx, checked)
             return self._output.result(value) if self._output else _unstructured_result(value)
         except (Exception, SystemExit) as raised:

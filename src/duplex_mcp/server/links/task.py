@@ -1,0 +1,120 @@
+"""The tasks extension: the client has a handle on the call, and polls for its questions and its result."""
+
+import asyncio
+import secrets
+import time
+
+from duplex_mcp.protocol.errors import REQUEST_TIMEOUT, MCPError
+from duplex_mcp.protocol.jsonrpc import JSONObject, dump, load
+from duplex_mcp.server.call import Call
+from duplex_mcp.server.exchange import PROGRESS, Outcome
+from duplex_mcp.server.links.asks import Asks
+from duplex_mcp.server.links.base import no_answer
+from duplex_mcp.server.links.rounds import call_ended
+from duplex_mcp_types import CallToolResult
+from duplex_mcp_types.matrix import METHODS
+
+RECORD_VERSION = 1
+
+
+class TaskLink:
+    """Whatever the client may see is written to a record in the backend, so that any worker can show it."""
+
+    def __init__(self, call: Call) -> None:
+        worker = self._worker = call.worker
+        self.id = f"{worker.id}-{secrets.token_hex(16)}"
+        self.call = call
+        self._asks = Asks(worker.limits.pending_requests)
+        self._asked = 0
+        self._created = time.time()
+        self._message: str | None = None
+        self._ending: JSONObject | None = None
+        self._saving = asyncio.Lock()
+        self._saver: asyncio.Task[None] | None = None
+        self.ended = worker.loop.create_future()
+
+    def start_clock(self) -> None:
+        limit = self._worker.limits.task_timeout
+        too_long = MCPError(REQUEST_TIMEOUT, f"The task ran past the server's limit task_timeout ({limit})")
+        timer = self._worker.loop.call_later(limit, self.call.cancel, too_long)
+        self.ended.add_done_callback(lambda _: timer.cancel())
+
+    async def notify(self, method: str, params: JSONObject) -> None:
+        """A task has no stream. The words of its progress become its status message, and the rest is dropped."""
+        if method == PROGRESS and self._ending is None and params.get("message", self._message) != self._message:
+            self._message = params["message"]
+            self._save_soon()
+
+    async def ask(self, method: str, params: JSONObject, *, key: str | None, timeout: float) -> JSONObject:
+        if self._ending is not None:
+            raise call_ended()
+        self._asked += 1
+        key = f"{key or METHODS[method].python_name}-{self._asked}"  # a task never uses a key twice
+        ask = self._asks.add(key, method, params, timeout)
+        self._save_soon()
+        try:
+            async with asyncio.timeout(timeout):
+                outcome = await ask.answer
+        except TimeoutError:
+            raise no_answer(method, timeout) from None
+        finally:
+            if key in self._asks.pending:
+                self._asks.discard(key, ask)
+                self._save_soon()
+        if isinstance(outcome, MCPError):
+            raise outcome
+        return outcome
+
+    async def answer(self, answers: JSONObject) -> None:
+        self._asks.answer(answers)
+        await self.save()
+
+    async def finish(self, outcome: Outcome) -> None:
+        for key in list(self._asks.pending):
+            self._asks.resolve(key, call_ended())
+        encoded = None if outcome is None else self.call.exchange.encode(outcome, CallToolResult)
+        if isinstance(encoded, bytes):
+            self._ending = {"status": "completed", "result": load(encoded)}
+        else:
+            self._ending = {"status": "cancelled"} if encoded is None else failure(encoded)
+        try:
+            await self._worker.persist(self.save)
+        finally:
+            self.ended.set_result(None)
+
+    def record(self) -> JSONObject:
+        state = self._ending or {"status": "input_required" if self._asks.pending else "working"}
+        if self._ending is None:
+            state |= {"inputRequests": self._asks.input_requests()} if self._asks.pending else {}
+            state |= {"statusMessage": self._message} if self._message else {}
+        owner = self.call.exchange.caller.owner
+        return {
+            "version": RECORD_VERSION,
+            "owner": owner,
+            "created": self._created,
+            "updated": time.time(),
+            "state": state,
+        }
+
+    async def save(self) -> None:
+        async with self._saving:
+            limits = self._worker.limits
+            ttl = limits.task_retention + (0 if self._ending else limits.task_timeout)
+            await self._worker.backend.put(record_key(self.id), dump(self.record()), ttl=ttl)
+
+    def _save_soon(self) -> None:
+        async def save() -> None:
+            await self._asks.settle()
+            async with self._saving:  # changes that come while an earlier save is under way share this one
+                self._saver = None
+            await self._worker.persist(self.save)
+
+        self._saver = self._saver or self._worker.spawn(save())
+
+
+def record_key(task_id: str) -> str:
+    return f"task:{task_id}"
+
+
+def failure(error: MCPError) -> JSONObject:
+    return {"status": "failed", "statusMessage": error.message, "error": error.to_wire()}

@@ -1,0 +1,130 @@
+"""Turning a call into a task, and the methods with which a client follows it from any worker."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import deque
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING
+
+from duplex_mcp.backends.base import Mail
+from duplex_mcp.protocol.capabilities import supports
+from duplex_mcp.protocol.errors import CALL_LOST, INVALID_PARAMS, MCPError, MissingCapabilityError, limit_exceeded
+from duplex_mcp.protocol.jsonrpc import JSONObject, dump, load
+from duplex_mcp.server.call import Call
+from duplex_mcp.server.context import Context, call_of
+from duplex_mcp.server.links.asks import answers_in, check_answer
+from duplex_mcp.server.links.rounds import StatelessLink, Suspension
+from duplex_mcp.server.links.task import TaskLink, failure, record_key
+from duplex_mcp.server.worker_id import worker_named_in
+from duplex_mcp_types import tasks
+from duplex_mcp_types.matrix import STATELESS_REVISIONS
+
+if TYPE_CHECKING:
+    from duplex_mcp.server.worker import Worker
+
+_RUNNING = ("working", "input_required")
+
+
+class Tasks:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._running: dict[str, TaskLink] = {}
+        self._retained_until: deque[float] = deque()
+        worker.mailbox["task"] = self._on_mail
+
+    @staticmethod
+    def require_extension(call: Call) -> None:
+        if not _has_extension(call):
+            data: JSONObject = {"requiredCapabilities": {"extensions": {tasks.EXTENSION: {}}}}
+            raise MissingCapabilityError(f"This needs a client with the extension {tasks.EXTENSION}", data)
+
+    async def adopt(self, call: Call) -> None:
+        """Answer the call's request with a task. For a client without the extension it stays an ordinary call."""
+        if not _has_extension(call) or not isinstance(call.link, StatelessLink | Suspension):
+            return
+        limits = self._worker.limits
+        while self._retained_until and self._retained_until[0] < time.monotonic():
+            self._retained_until.popleft()
+        if len(self._running) + len(self._retained_until) >= limits.tasks:
+            raise limit_exceeded("tasks", limits.tasks)
+        task = TaskLink(call)
+        await task.save()
+        self._running[task.id] = task
+        task.ended.add_done_callback(lambda _: self._retain(task))
+        task.start_clock()
+        request_link, call.link = call.link, task
+        call.exchange.result_type = tasks.CreateTaskResult
+        await request_link.finish(self._view(task.id, task.record()))
+
+    def _retain(self, task: TaskLink) -> None:
+        del self._running[task.id]
+        self._retained_until.append(time.monotonic() + self._worker.limits.task_retention)
+
+    async def get_task(self, ctx: Context, params: tasks.GetTaskRequestParams) -> JSONObject:
+        return self._view(params.task_id, await self._read(ctx, params.task_id))
+
+    async def update_task(self, ctx: Context, params: tasks.UpdateTaskRequestParams) -> JSONObject:
+        asked = (await self._read(ctx, params.task_id))["state"].get("inputRequests", {})
+        given = answers_in(ctx.params)
+        answers = {key: check_answer(key, asked[key]["method"], given[key]) for key in asked if key in given}
+        if answers:
+            await self._tell(params.task_id, answers)
+        return {}
+
+    async def cancel_task(self, ctx: Context, params: tasks.CancelTaskRequestParams) -> JSONObject:
+        if (await self._read(ctx, params.task_id))["state"]["status"] in _RUNNING:
+            await self._tell(params.task_id, None)
+        return {}
+
+    async def _tell(self, task_id: str, answers: JSONObject | None) -> None:
+        """Give a task its answers, or with None cancel it, wherever it runs."""
+        holder = worker_named_in(task_id)
+        if holder != self._worker.id:
+            await self._worker.backend.send(holder, {"type": "task", "id": task_id, "answers": answers})
+        elif task := self._running.get(task_id):
+            if answers is None:
+                task.call.cancel()
+                await asyncio.wait([task.ended], timeout=1)  # so that the next poll most likely sees it
+            else:
+                await task.answer(answers)
+
+    def _on_mail(self, mail: Mail) -> None:
+        self._worker.spawn(self._tell(mail["id"], mail["answers"]))
+
+    async def _read(self, ctx: Context, task_id: str) -> JSONObject:
+        call, backend, holder = call_of(ctx), self._worker.backend, worker_named_in(task_id[:100])
+        self.require_extension(call)
+        # Asked first: a worker that leaves in good order has saved its tasks by then.
+        is_held = holder == self._worker.id or (holder is not None and await backend.is_alive(holder))
+        stored = await backend.get(record_key(task_id)) if holder and len(task_id) < 100 else None
+        record: JSONObject | None = load(stored) if stored else None
+        if record is None or record["owner"] != call.exchange.caller.owner:
+            raise MCPError(INVALID_PARAMS, f"Unknown task {task_id!r:.100}: it may have expired")
+        if record["state"]["status"] in _RUNNING and not is_held:
+            lost = MCPError(CALL_LOST, "The worker that ran this task stopped. The task may have had its effect.")
+            record |= {"state": failure(lost), "updated": time.time()}
+            await backend.put(record_key(task_id), dump(record), ttl=self._worker.limits.task_retention)
+        return record
+
+    def _view(self, task_id: str, record: JSONObject) -> JSONObject:
+        state, created = record["state"], record["created"]
+        age = (time.time() if state["status"] in _RUNNING else record["updated"]) - created
+        return {
+            "taskId": task_id,
+            "createdAt": _timestamp(created),
+            "lastUpdatedAt": _timestamp(record["updated"]),
+            "ttlMs": int((age + self._worker.limits.task_retention) * 1000),
+            "pollIntervalMs": int(min(max(age / 10, 0.05), 5) * 1000),  # adds at most a tenth to the time taken
+            **state,
+        }
+
+
+def _has_extension(call: Call) -> bool:
+    client = call.client
+    return client.revision in STATELESS_REVISIONS and supports(client.capabilities, f"extensions.{tasks.EXTENSION}")
+
+
+def _timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
