@@ -1,0 +1,74 @@
+"""What is kept between requests and between runs."""
+
+import time
+from collections.abc import Mapping
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from duplex_mcp.client.oauth.errors import OAuthError
+from duplex_mcp.client.oauth.storage import TokenStorage
+
+RENEWAL_MARGIN = 60.0
+"""A token is renewed this many seconds before it expires, or halfway through its life if that is later."""
+
+
+class Document(BaseModel):
+    """JSON from outside, which may hold secrets."""
+
+    model_config = ConfigDict(frozen=True, hide_input_in_errors=True, defer_build=True, allow_inf_nan=False)
+
+    @classmethod
+    def read(cls, data: Mapping[str, object], what: str) -> Self:
+        try:
+            return cls.model_validate({name: value for name, value in data.items() if value is not None})
+        except ValidationError as error:
+            faults = "; ".join(f"{fault['loc'][0]}: {fault['msg']}" for fault in error.errors()[:3])
+        raise OAuthError(f"{what} cannot be used ({faults})")
+
+
+class Record(Document):
+    version: Literal[1] = 1
+
+    @classmethod
+    async def load(cls, storage: TokenStorage, key: str) -> Self | None:
+        data = await storage.load(key)
+        return None if data is None else cls.read(data, f"A damaged or newer record in {storage!r}")
+
+    async def save(self, storage: TokenStorage, key: str) -> None:
+        await storage.save(key, self.model_dump(mode="json", exclude_none=True))
+
+
+class Registration(Record):
+    """Who the client is to one authorization server."""
+
+    client_id: str = Field(min_length=1)
+    client_secret: str | None = Field(default=None, repr=False)
+    client_secret_expires_at: float = 0
+    token_endpoint_auth_method: str | None = None
+    redirect_uri: str | None = None
+
+    @property
+    def has_expired(self) -> bool:
+        return 0 < self.client_secret_expires_at < time.time()
+
+
+class Grant(Record):
+    """The tokens for one MCP server, with all that renewing them takes."""
+
+    issuer: str
+    resource: str
+    token_endpoint: str
+    client: Registration
+    scopes: list[str]
+    """Those asked for, which a later step-up asks for again."""
+    access_token: str = Field(repr=False)
+    refresh_token: str | None = Field(default=None, repr=False)
+    issued_at: float
+    expires_at: float | None = None
+
+    @property
+    def is_due(self) -> bool:
+        if self.expires_at is None:
+            return False
+        return time.time() >= self.expires_at - min(RENEWAL_MARGIN, (self.expires_at - self.issued_at) / 2)

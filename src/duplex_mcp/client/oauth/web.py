@@ -1,0 +1,121 @@
+"""Requests to URLs that an MCP server chose, which may lead no nearer to this machine than that server is."""
+
+import asyncio
+import errno
+import json
+import socket
+import urllib.request
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+import aiohttp
+from yarl import URL
+
+from duplex_mcp.client.oauth.addresses import Zone, is_loopback, look_up, secure_url, shown, zone_of
+from duplex_mcp.client.oauth.errors import OAuthError
+from duplex_mcp_types.matrix import REVISIONS
+
+MAX_RESPONSE_BYTES = 1024 * 1024
+MAX_REDIRECTS = 5
+
+
+@dataclass(frozen=True)
+class Answer:
+    status: int
+    body: dict[str, object] = field(repr=False)
+    """Empty unless the response was a JSON object."""
+    location: str | None
+
+
+class Web:
+    def __init__(self, server: URL, *, issuer: str | None, timeout: float) -> None:
+        self.server = server
+        self._named_by_user = {(url.host, url.port) for url in (server, URL(issuer or server))}
+        self._timeout = timeout
+
+    def check(self, text: str, what: str) -> URL:
+        """All that can be said of a URL before its host is looked up."""
+        url = secure_url(text, what)
+        if url.user or url.password:
+            raise OAuthError(f"{what} holds a user name or password: {shown(url)}")
+        if is_loopback(url) and not (is_loopback(self.server) or (url.host, url.port) in self._named_by_user):
+            raise OAuthError(f"{what} is on loopback, where a remote server may not send the client: {shown(url)}")
+        return url
+
+    async def get(self, text: str, what: str) -> Answer:
+        for _ in range(MAX_REDIRECTS + 1):
+            url = self.check(text, what)
+            answer = await self._request("GET", url, {"MCP-Protocol-Version": REVISIONS[-1]}, None)
+            if answer.status not in (301, 302, 303, 307, 308) or not answer.location:
+                return answer
+            try:
+                text = str(url.join(URL(answer.location)))
+            except ValueError:
+                raise OAuthError(f"{shown(url)} redirects to something that is no URL") from None
+        raise OAuthError(f"{what} redirects more than {MAX_REDIRECTS} times: {shown(url)}")
+
+    async def post(self, text: str, what: str, headers: Mapping[str, str], body: str) -> Answer:
+        """Follows no redirect, as the request may hold secrets."""
+        return await self._request("POST", self.check(text, what), headers, body.encode())
+
+    async def _request(self, method: str, url: URL, headers: Mapping[str, str], body: bytes | None) -> Answer:
+        headers = {"Accept": "application/json", **headers}
+        try:
+            async with (
+                asyncio.timeout(self._timeout),
+                await self._session_for(url) as session,
+                session.request(method, url, headers=headers, data=body, allow_redirects=False) as response,
+            ):
+                return Answer(response.status, await _read_object(response), response.headers.get("Location"))
+        except TimeoutError:
+            reason = f"no answer in {self._timeout:g} s"
+        except aiohttp.ClientConnectorError as error:
+            reason = "connection refused" if isinstance(error.os_error, ConnectionRefusedError) else str(error.os_error)
+        except PermissionError as error:
+            reason = str(error)
+        except (aiohttp.ClientError, OSError, UnicodeError) as error:
+            reason = type(error).__name__
+        # Raised out here, so that no exception that holds the request's headers is chained to it.
+        raise OAuthError(f"The request to {shown(url)} failed: {reason}")
+
+    async def _session_for(self, url: URL) -> aiohttp.ClientSession:
+        allowed = await self._zones_for(url)
+        proxy = urllib.request.getproxies().get(url.scheme)
+        if proxy and not is_loopback(url) and not urllib.request.proxy_bypass(url.host or ""):
+            for zone in await look_up(url):
+                _require(zone, allowed)
+            return aiohttp.ClientSession(proxy=proxy)
+        return aiohttp.ClientSession(connector=aiohttp.TCPConnector(socket_factory=partial(_socket_within, allowed)))
+
+    async def _zones_for(self, url: URL) -> set[Zone]:
+        if (url.host, url.port) in self._named_by_user:
+            return set(Zone)
+        if is_loopback(self.server):
+            return {Zone.PUBLIC, Zone.PRIVATE, Zone.LOOPBACK}
+        return {Zone.PUBLIC, Zone.PRIVATE} if await look_up(self.server) == {Zone.PRIVATE} else {Zone.PUBLIC}
+
+
+def _socket_within(allowed: set[Zone], address: aiohttp.AddrInfoType) -> socket.socket:
+    """Checks the very address that is about to be dialled, so a second DNS answer changes nothing."""
+    _require(zone_of(str(address[4][0])), allowed)
+    return socket.socket(*address[:3])
+
+
+def _require(zone: Zone | None, allowed: set[Zone]) -> None:
+    if zone not in allowed:
+        kind = (zone or Zone.SPECIAL).value
+        raise PermissionError(errno.EACCES, f"this server may not send the client to a {kind} address")
+
+
+async def _read_object(response: aiohttp.ClientResponse) -> dict[str, object]:
+    content = bytearray()
+    async for chunk in response.content.iter_any():
+        content += chunk
+        if len(content) > MAX_RESPONSE_BYTES:
+            raise OAuthError(f"The answer from {shown(response.url)} is larger than {MAX_RESPONSE_BYTES} bytes")
+    with suppress(ValueError, RecursionError):
+        if isinstance(document := json.loads(content), dict):
+            return document
+    return {}
