@@ -32,7 +32,7 @@ def secret_method(server: AuthorizationServer) -> str:
     return next((method for method in _SECRET_METHODS if method in supported), _SECRET_METHODS[0])
 
 
-async def register(web: Web, server: AuthorizationServer, *, name: str, redirect_uri: str) -> Registration:
+async def register(web: Web, server: AuthorizationServer, *, name: str, redirect_uri: str, scope: str) -> Registration:
     if not server.registration_endpoint:
         raise OAuthError(f"{server.issuer[:200]!r} does not register clients: register there, and pass client_id")
     supported = server.token_endpoint_auth_methods_supported
@@ -46,6 +46,8 @@ async def register(web: Web, server: AuthorizationServer, *, name: str, redirect
         "grant_types": ["authorization_code", "refresh_token"] if may_refresh else ["authorization_code"],
         "token_endpoint_auth_method": method,
     }
+    if scope:
+        request["scope"] = scope
     headers = {"Content-Type": "application/json"}
     answer = await web.post(server.registration_endpoint, "The registration endpoint", headers, json.dumps(request))
     if answer.status not in (200, 201):

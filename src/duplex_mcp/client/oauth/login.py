@@ -101,18 +101,21 @@ class CodeFlow:
         if self.client_id:
             self.binding.issuer = previous.issuer if previous else self.binding.issuer
             self.binding.check(server.issuer)
+        scope = _scope_parameter(scopes, server)
         given = self._given_identity(server)
         key = _registration_key(server.issuer)
         stored = None if given else await Registration.load(self.storage, key)
         redirect = Redirect(self.redirect_uri)
         async with redirect.listening(stored.redirect_uri if stored else None):
-            if stored and (stored.has_expired or stored.redirect_uri != redirect.uri):
+            if stored and not stored.suits(redirect.uri, scope):
                 stored = None
             if stored:
                 # A server that has forgotten a client tells only the browser, so a registration must prove itself anew.
                 await self.storage.save(key, None)
-            client = given or stored or await register(web, server, name=self.client_name, redirect_uri=redirect.uri)
-            form = await self._authorize(web, found, scopes, client, redirect)
+            client = given or stored
+            if client is None:
+                client = await register(web, server, name=self.client_name, redirect_uri=redirect.uri, scope=scope)
+            form = await self._authorize(web, found, scope, client, redirect)
         grant = await request_grant(
             web,
             form,
@@ -158,7 +161,7 @@ class CodeFlow:
         return None
 
     async def _authorize(
-        self, web: Web, found: Discovery, scopes: list[str], client: Registration, redirect: Redirect
+        self, web: Web, found: Discovery, scope: str, client: Registration, redirect: Redirect
     ) -> dict[str, str]:
         """Ask the user, and return the form that redeems the code."""
         server = found.server
@@ -174,10 +177,8 @@ class CodeFlow:
             "code_challenge_method": "S256",
             "resource": found.resource,
         }
-        # Alone, offline_access would displace the server's default scopes.
-        if scopes:
-            offline = ["offline_access"] if "offline_access" in server.scopes_supported else []
-            query["scope"] = " ".join(dict.fromkeys([*scopes, *offline]))
+        if scope:
+            query["scope"] = scope
         response = await redirect.follow(str(endpoint.update_query(query)), self.open_browser, self.timeout)
         return {
             "grant_type": "authorization_code",
@@ -189,6 +190,12 @@ class CodeFlow:
 
 def _registration_key(issuer: str) -> str:
     return f"client {issuer}"
+
+
+def _scope_parameter(scopes: list[str], server: AuthorizationServer) -> str:
+    # Alone, offline_access would displace the server's default scopes.
+    offline = ["offline_access"] if scopes and "offline_access" in server.scopes_supported else []
+    return " ".join(dict.fromkeys([*scopes, *offline]))
 
 
 def _code_in(response: Mapping[str, str], server: AuthorizationServer) -> str:

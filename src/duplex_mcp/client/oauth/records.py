@@ -47,10 +47,13 @@ class Registration(Record):
     client_secret_expires_at: float = 0
     token_endpoint_auth_method: str | None = None
     redirect_uri: str | None = None
+    scope: str | None = None
+    """Some servers let a client ask only for the scopes that it registered."""
 
-    @property
-    def has_expired(self) -> bool:
-        return 0 < self.client_secret_expires_at < time.time()
+    def suits(self, redirect_uri: str, scope: str) -> bool:
+        has_expired = 0 < self.client_secret_expires_at < time.time()
+        has_scopes = self.scope is None or set(scope.split()) <= set(self.scope.split())
+        return self.redirect_uri == redirect_uri and has_scopes and not has_expired
 
 
 class Grant(Record):

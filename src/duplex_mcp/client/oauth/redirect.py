@@ -8,6 +8,7 @@ import sys
 import webbrowser
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 from aiohttp import web
 from yarl import URL
@@ -55,9 +56,10 @@ class Redirect:
     async def follow(self, url: str, open_browser: OpenBrowser, timeout: float) -> Mapping[str, str]:
         """The parameters with which the authorization server sent the user back."""
         opening = asyncio.create_task(self._open(url, open_browser))
+        either: list[asyncio.Future[Any]] = [opening, self._arrival]
         try:
             async with asyncio.timeout(timeout):
-                await asyncio.wait({opening, self._arrival}, return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
                 if not self._arrival.done():
                     await opening
                 parameters = await self._arrival
