@@ -22,16 +22,16 @@ class _Plain(GenerateJsonSchema):
 
 
 def input_schema(adapter: TypeAdapter[Any]) -> JSONObject:
-    schema = _drop_optional_nulls(_inline(adapter.json_schema(schema_generator=_Plain)))
+    schema = drop_optional_nulls(inline(adapter.json_schema(schema_generator=_Plain)))
     schema.pop("title", None)
     return schema
 
 
 def output_schema(adapter: TypeAdapter[Any]) -> JSONObject:
-    return _inline(adapter.json_schema(mode="serialization", schema_generator=_Plain))
+    return inline(adapter.json_schema(mode="serialization", schema_generator=_Plain))
 
 
-def _map_children(schema: JSONObject, change: Callable[[JSONObject], JSONObject]) -> JSONObject:
+def map_children(schema: JSONObject, change: Callable[[JSONObject], JSONObject]) -> JSONObject:
     """Change each subschema. Defaults, examples and property names are data, whatever they look like."""
 
     def visit(child: Any) -> Any:
@@ -48,7 +48,7 @@ def _map_children(schema: JSONObject, change: Callable[[JSONObject], JSONObject]
     return changed
 
 
-def _inline(schema: JSONObject) -> JSONObject:
+def inline(schema: JSONObject) -> JSONObject:
     """Replace each `$ref` with its target, except where the target leads back to itself."""
     definitions: dict[str, JSONObject] = schema.pop("$defs", {})
     by_ref = {f"#/$defs/{name}": definition for name, definition in definitions.items()}
@@ -59,7 +59,7 @@ def _inline(schema: JSONObject) -> JSONObject:
         ref = node.get("$ref")
         if ref in by_ref and (root or ref not in recursive):
             return expand(by_ref[node.pop("$ref")] | node)
-        return _map_children(node, expand)
+        return map_children(node, expand)
 
     inlined = expand(schema, root=True)
     if recursive:
@@ -73,15 +73,15 @@ def _reachable(schema: JSONObject, by_ref: dict[str, JSONObject], seen: set[str]
         if ref in by_ref and ref not in seen:
             seen.add(ref)
             visit(by_ref[ref])
-        return _map_children(node, visit)
+        return map_children(node, visit)
 
     visit(schema)
     return seen
 
 
-def _drop_optional_nulls(schema: JSONObject) -> JSONObject:
+def drop_optional_nulls(schema: JSONObject) -> JSONObject:
     """Show `x: T | None = None` as a T that may be left out. Some hosts cannot read a union with null."""
-    schema = _map_children(schema, _drop_optional_nulls)
+    schema = map_children(schema, drop_optional_nulls)
     for name, member in schema.get("properties", {}).items():
         if name in schema.get("required", ()) or not isinstance(member, dict) or member.get("default") is not None:
             continue

@@ -89,17 +89,7 @@ class Function:
 
     @functools.cached_property
     def _documentation(self) -> tuple[str | None, dict[str, str]]:
-        """The description, and that of each parameter."""
-        text = inspect.getdoc(_without_partials(self._fn))
-        if not text or "\n" not in text:
-            return text, {}
-        from docstring_parser import parse
-
-        parsed = parse(text)
-        described = {entry.arg_name: entry.description for entry in parsed.params if entry.description}
-        if described:
-            text = (parsed.description or "").strip()
-        return text or None, described
+        return read_docstring(inspect.getdoc(_without_partials(self._fn)))
 
     @property
     def description(self) -> str | None:
@@ -159,6 +149,19 @@ class Function:
         job = functools.partial(contextvars.copy_context().run, self._fn, **arguments)
         result = await asyncio.get_running_loop().run_in_executor(call_of(ctx).worker.threads, job)
         return await result if inspect.isawaitable(result) else result
+
+
+def read_docstring(text: str | None) -> tuple[str | None, dict[str, str]]:
+    """The description, and that of each parameter."""
+    if not text or "\n" not in text:
+        return text, {}
+    from docstring_parser import parse
+
+    parsed = parse(text)
+    described = {entry.arg_name: entry.description for entry in parsed.params if entry.description}
+    if described:
+        text = (parsed.description or "").strip()
+    return text or None, described
 
 
 def name_of(fn: Callable[..., Any]) -> str:

@@ -47,6 +47,7 @@ class FeatureOptions(TypedDict, total=False):
 class ToolOptions(FeatureOptions, total=False):
     annotations: ToolAnnotations
     input_schema: JSONObject
+    output_schema: JSONObject
     replay: bool
     task: bool | Literal["required", "manual"]
     scopes: Sequence[str]

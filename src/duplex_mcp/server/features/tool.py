@@ -37,7 +37,7 @@ class Tool:
             self._function.description,
             self.options,
             inputSchema=self._input_schema,
-            outputSchema=self._output and self._output.schema,
+            outputSchema=self.options.get("output_schema") or (self._output and self._output.schema),
         )
 
     @cached_property
