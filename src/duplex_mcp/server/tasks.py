@@ -10,13 +10,20 @@ from typing import TYPE_CHECKING
 
 from duplex_mcp.backends.base import Mail
 from duplex_mcp.protocol.capabilities import supports
-from duplex_mcp.protocol.errors import CALL_LOST, INVALID_PARAMS, MCPError, MissingCapabilityError, limit_exceeded
+from duplex_mcp.protocol.errors import (
+    CALL_LOST,
+    INTERNAL_ERROR,
+    INVALID_PARAMS,
+    MCPError,
+    MissingCapabilityError,
+    limit_exceeded,
+)
 from duplex_mcp.protocol.jsonrpc import JSONObject, dump, load
 from duplex_mcp.server.call import Call
 from duplex_mcp.server.context import Context, call_of
 from duplex_mcp.server.links.asks import answers_in, check_answer
 from duplex_mcp.server.links.rounds import StatelessLink, Suspension
-from duplex_mcp.server.links.task import TaskLink, failure, record_key
+from duplex_mcp.server.links.task import RECORD_VERSION, TaskLink, failure, record_key
 from duplex_mcp.server.worker_id import worker_named_in
 from duplex_mcp_types import tasks
 from duplex_mcp_types.matrix import STATELESS_REVISIONS
@@ -30,7 +37,7 @@ _RUNNING = ("working", "input_required")
 class Tasks:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
-        self._running: dict[str, TaskLink] = {}
+        self.running: dict[str, TaskLink] = {}
         self._retained_until: deque[float] = deque()
         worker.mailbox["task"] = self._on_mail
 
@@ -47,11 +54,15 @@ class Tasks:
         limits = self._worker.limits
         while self._retained_until and self._retained_until[0] < time.monotonic():
             self._retained_until.popleft()
-        if len(self._running) + len(self._retained_until) >= limits.tasks:
+        if len(self.running) + len(self._retained_until) >= limits.tasks:
             raise limit_exceeded("tasks", limits.tasks)
         task = TaskLink(call)
-        await task.save()
-        self._running[task.id] = task
+        self.running[task.id] = task  # before the wait, or calls that come together would all pass the limit
+        try:
+            await task.save()
+        except BaseException:
+            del self.running[task.id]
+            raise
         task.ended.add_done_callback(lambda _: self._retain(task))
         task.start_clock()
         request_link, call.link = call.link, task
@@ -59,7 +70,7 @@ class Tasks:
         await request_link.finish(self._view(task.id, task.record()))
 
     def _retain(self, task: TaskLink) -> None:
-        del self._running[task.id]
+        del self.running[task.id]
         self._retained_until.append(time.monotonic() + self._worker.limits.task_retention)
 
     async def get_task(self, ctx: Context, params: tasks.GetTaskRequestParams) -> JSONObject:
@@ -83,7 +94,7 @@ class Tasks:
         holder = worker_named_in(task_id)
         if holder != self._worker.id:
             await self._worker.backend.send(holder, {"type": "task", "id": task_id, "answers": answers})
-        elif task := self._running.get(task_id):
+        elif task := self.running.get(task_id):
             if answers is None:
                 task.call.cancel()
                 await asyncio.wait([task.ended], timeout=1)  # so that the next poll most likely sees it
@@ -100,6 +111,12 @@ class Tasks:
         is_held = holder == self._worker.id or (holder is not None and await backend.is_alive(holder))
         stored = await backend.get(record_key(task_id)) if holder and len(task_id) < 100 else None
         record: JSONObject | None = load(stored) if stored else None
+        if record and (version := record.get("version")) != RECORD_VERSION:
+            raise MCPError(
+                INTERNAL_ERROR,
+                f"This task is stored in format {version!r:.20}, and this worker reads format {RECORD_VERSION}: "
+                "upgrade duplex-mcp on all workers",
+            )
         if record is None or record["owner"] != call.exchange.caller.owner:
             raise MCPError(INVALID_PARAMS, f"Unknown task {task_id!r:.100}: it may have expired")
         if record["state"]["status"] in _RUNNING and not is_held:
