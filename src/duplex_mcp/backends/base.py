@@ -5,7 +5,9 @@ Invariants:
 - Events of a stream are numbered upwards from 1, and numbers are never reused.
 - A stream has at most one reader. A new one displaces the old, wherever that is.
 - A response that a worker has promised reaches its stream, or else the promise's stand-in does.
-- A backend that cannot be reached raises MCPError(UNAVAILABLE) within seconds, and recovers by itself.
+- However a session ends, every worker is mailed `closed_mail` of it.
+- A backend that cannot be reached raises MCPError(UNAVAILABLE) within seconds, and recovers by itself. Only what is
+  called patient waits for that, for `limits.replay_timeout`, and still has its effect once.
 """
 
 import secrets
@@ -23,6 +25,10 @@ Mail: TypeAlias = dict[str, Any]
 """JSON data sent from one worker to another."""
 
 Wake: TypeAlias = Callable[[], None]
+
+
+def closed_mail(session: str) -> Mail:
+    return {"type": "closed", "session": session}
 
 
 class Kind(StrEnum):
@@ -78,6 +84,9 @@ class Reader(Protocol):
     async def take(self) -> Batch:
         """Whatever is new, without waiting. If it leaves some for later, the reader is woken again."""
 
+    def put_back(self) -> None:
+        """The last batch was not sent. Once this reader is closed, the next begins with it."""
+
     async def close(self) -> None:
         """Stop reading. It never raises."""
 
@@ -107,7 +116,14 @@ class Backend(ABC):
     async def is_alive(self, worker: str) -> bool: ...
 
     @abstractmethod
-    async def send(self, worker: str | None, mail: Mail) -> None:
+    async def wind_down(self, *, give_up: bool = False) -> bool:
+        """Refuse new promises to the sessions that end with this worker. True while other workers owe them any.
+
+        `give_up` settles those with their stand-ins.
+        """
+
+    @abstractmethod
+    async def send(self, worker: str | None, mail: Mail, *, patient: bool = False) -> None:
         """Deliver once, in this sender's order, to one worker or (None) to all, this one included."""
 
     @abstractmethod
@@ -162,7 +178,7 @@ class Backend(ABC):
 
     @abstractmethod
     async def append(self, session: str, stream: str, event: Event) -> bool:
-        """Add an event, within the buffer limits, and wake the reader. False if the session or stream is gone."""
+        """Add an event patiently, within the buffer limits, and wake the reader. False if the stream is gone."""
 
     @abstractmethod
     async def publish(self, broadcast: Broadcast) -> None:

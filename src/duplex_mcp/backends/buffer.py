@@ -4,7 +4,7 @@ import logging
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from duplex_mcp.backends.base import Kind
+from duplex_mcp.backends.base import Batch, Kind
 from duplex_mcp.limits import MIB, Limits
 from duplex_mcp.protocol.errors import MCPError, limit_exceeded
 
@@ -21,6 +21,11 @@ class Unsent(NamedTuple):
     kind: Kind
     size: int
     identity: Hashable  # equal for repeats of one change
+
+
+def is_full(batch: Batch) -> bool:
+    """Whether its reader may have left events for later."""
+    return len(batch.events) >= BATCH_EVENTS or sum(len(data) for _, data in batch.events) >= BATCH_BYTES
 
 
 def overflow(count: int, size: int, limits: Limits) -> MCPError | None:

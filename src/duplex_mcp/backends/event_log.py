@@ -79,6 +79,7 @@ class EventLog:
     def take(self, reader: "LogReader") -> Batch:
         if reader is not self._reader:
             return Batch([], ended=True)
+        reader.before_take = (self.position, self._missed)
         missed, self._missed = self._missed + max(0, self._forgotten - self.position), 0
         self.position = max(self.position, self._forgotten)
         count = size = 0
@@ -101,6 +102,12 @@ class EventLog:
         elif ended and self._on_read:
             self._on_read()
         return Batch([(number, event.data) for number, event in taken], missed, ended)
+
+    def put_back(self, reader: "LogReader") -> None:
+        if reader is self._reader and self._resumable:
+            position, missed = reader.before_take
+            self._rewind(position)
+            self._missed += missed
 
     def _rewind(self, after: int) -> None:
         events = [*(self._sent or ()), *self._unsent]
@@ -129,15 +136,19 @@ class EventLog:
 
 
 class LogReader:
-    __slots__ = ("_log", "position", "wake")
+    __slots__ = ("_log", "before_take", "position", "wake")
 
     def __init__(self, log: EventLog, wake: Wake) -> None:
         self._log = log
         self.wake = wake
         self.position = log.position
+        self.before_take = (log.position, 0)  # the log's position, and its count of missed events
 
     async def take(self) -> Batch:
         return self._log.take(self)
+
+    def put_back(self) -> None:
+        self._log.put_back(self)
 
     async def close(self) -> None:
         self._log.detach(self)

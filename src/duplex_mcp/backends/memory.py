@@ -6,7 +6,18 @@ import time
 from collections.abc import Callable, Collection
 from functools import partial
 
-from duplex_mcp.backends.base import SESSION_STREAM, Backend, Broadcast, Event, Kind, Mail, Reader, SessionRecord, Wake
+from duplex_mcp.backends.base import (
+    SESSION_STREAM,
+    Backend,
+    Broadcast,
+    Event,
+    Kind,
+    Mail,
+    Reader,
+    SessionRecord,
+    Wake,
+    closed_mail,
+)
 from duplex_mcp.backends.buffer import warn_of_drops
 from duplex_mcp.backends.event_log import EventLog
 from duplex_mcp.limits import Limits
@@ -89,7 +100,10 @@ class MemoryBackend(Backend):
     async def is_alive(self, worker: str) -> bool:
         return worker == self._worker
 
-    async def send(self, worker: str | None, mail: Mail) -> None:
+    async def wind_down(self, *, give_up: bool = False) -> bool:
+        return False  # there is no other worker
+
+    async def send(self, worker: str | None, mail: Mail, *, patient: bool = False) -> None:
         if self._on_mail and worker in (None, self._worker):
             self._on_mail(mail)
 
@@ -228,6 +242,8 @@ class MemoryBackend(Backend):
             self._unsubscribe(session, uri)
         for log in (session.stream, *session.call_streams.values()):
             log.finish()
+        if self._on_mail:
+            self._on_mail(closed_mail(session.record.id))
 
     def _expire(self, session: _Session, now: float) -> bool:
         if session.stream.has_reader:

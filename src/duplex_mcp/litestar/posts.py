@@ -4,8 +4,9 @@ import asyncio
 from abc import ABC, abstractmethod
 from contextlib import suppress
 
-from duplex_mcp.backends.base import SESSION_STREAM, Event, Kind, SessionRecord
+from duplex_mcp.backends.base import SESSION_STREAM, Event, Kind, Reader, SessionRecord
 from duplex_mcp.backends.event_log import EventLog
+from duplex_mcp.backends.outage import RETRY_PAUSE, ride_out
 from duplex_mcp.litestar.refusal import RETRY_AFTER, Headers, status_of_response
 from duplex_mcp.litestar.streams import POLLING_SINCE, opening_frame, pump
 from duplex_mcp.litestar.visit import Visit
@@ -103,7 +104,7 @@ class SessionPost(Post):
         self._stream: StreamReply | None = None
 
     async def send(self, event: Event) -> None:
-        await self._open()
+        await ride_out(self._open, self._worker.limits)
         if self._stream:
             await self._stream.send(event)
         else:
@@ -120,7 +121,7 @@ class SessionPost(Post):
 
     async def release(self) -> None:
         if self._client.revision >= POLLING_SINCE:
-            await self._open()
+            await ride_out(self._open, self._worker.limits)
             self._visit.closing = True
             self._visit.wake()
 
@@ -136,7 +137,7 @@ class SessionPost(Post):
 
     async def _has_stream(self, *, wanted: bool) -> bool:
         if wanted:
-            with suppress(MCPError):
+            with suppress(MCPError):  # the next tick tries again
                 await self._open()
         return self._stream is not None
 
@@ -144,9 +145,7 @@ class SessionPost(Post):
         assert self._stream
         visit, stream = self._visit, self._stream.stream
         await visit.start_stream(opening_frame(self._client.revision, stream, 0))
-        reader = None
-        with suppress(MCPError):  # the client resumes, and is told then what is wrong
-            reader = await self._worker.backend.attach(self._client.id, stream, 0, visit.wake)
+        reader = await self._attach(stream)
         if reader is None:
             await visit.write(b"", last=True)
             return
@@ -154,3 +153,15 @@ class SessionPost(Post):
             await pump(visit, reader, stream=stream)
         finally:
             await reader.close()
+
+    async def _attach(self, stream: str) -> Reader | None:
+        """Hold the connection through an outage: a client before 2025-11-25 has no id to resume from yet."""
+        visit = self._visit
+        while True:
+            with suppress(MCPError):
+                return await self._worker.backend.attach(self._client.id, stream, 0, visit.wake)
+            if visit.gone or visit.closing:
+                return None
+            if visit.needs_keep_alive:
+                await visit.write(sse.KEEP_ALIVE)
+            await asyncio.sleep(RETRY_PAUSE)

@@ -2,11 +2,12 @@
 
 import asyncio
 import signal
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from duplex_mcp.litestar.signals import Interception
+from duplex_mcp.litestar.stalled import abort_lingering_connections
 from duplex_mcp.litestar.visit import Visit
 from duplex_mcp.protocol.errors import MCPError
 from duplex_mcp.server.core import Core
@@ -17,19 +18,25 @@ FLUSH_SECONDS = 3.0  # at a shutdown, for clients to take their last messages
 
 
 class Service:
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: Core, before_start: Callable[[], None]) -> None:
+        self._before_start = before_start
         self._core = core
         self.limits = core.limits
         self.visits: set[Visit] = set()
         self._worker: Worker | None = None
+        self._serving: Worker | None = None  # the same, from the first request on
         self._run: asyncio.Task[None] | None = None
         self._closed = False
-        self.gave_up = False  # on some client, whose connection may linger
 
     async def worker(self) -> Worker:
         if self._closed:
             raise shutting_down()
-        return self._worker or await self._start()
+        return self._serving or await self._begin_serving()
+
+    async def _begin_serving(self) -> Worker:
+        self._serving = self._worker or await self._start()
+        self._interception.take_wakeups()
+        return self._serving
 
     async def _tick(self) -> None:
         limits = self.limits
@@ -62,29 +69,25 @@ class Service:
         return ready.result()
 
     async def _keep_running(self, has_lifespan: bool) -> None:
+        self._before_start()
         self._core.catalog.build(self._core.catalog.injector)
-        signalled = asyncio.Event()
-        interception = Interception(signalled.set)
-        try:
-            async with self._core.running() as self._worker:
-                self._worker.spawn(self._tick())
-                self._ready.set_result(self._worker)
-                await signalled.wait()
-                await self.close()
-                if has_lifespan:  # then the server's own shutdown ends this task, in order with the app's other hooks
-                    await self._hand_over(interception)
-            self._worker = None
-            await self._hand_over(interception)
-        finally:
-            self._worker, self._closed = None, False
-            interception.restore()
+        with Interception.shared_with(self) as self._interception:
+            try:
+                async with self._core.running() as self._worker:
+                    self._worker.spawn(self._tick())
+                    self._ready.set_result(self._worker)
+                    await self._interception.signalled.wait()
+                    await self.close()
+                    if has_lifespan:  # then the host's own shutdown ends this task, in order with the app's other hooks
+                        await self._hand_over()
+                self._worker = None
+                await self._hand_over()
+            finally:
+                self._worker, self._serving, self._closed = None, None, False
 
-    async def _hand_over(self, interception: Interception) -> None:
-        interception.pass_on(interception.caught or signal.SIGTERM)
-        # uvicorn waits for ever on a connection whose client has stopped reading, unless it is interrupted again.
-        await asyncio.sleep(FLUSH_SECONDS if self.gave_up else self.limits.shutdown_grace)
-        interception.pass_on(signal.SIGINT)
-        await asyncio.Future()
+    async def _hand_over(self) -> None:
+        self._interception.hand_over(self)
+        await abort_lingering_connections(self._interception.previous[signal.SIGTERM], FLUSH_SECONDS)
 
     async def _stop(self) -> None:
         if run := self._run:
@@ -107,7 +110,6 @@ class Service:
             await asyncio.sleep(0.01)
         for visit in self.visits:
             if visit.blocked_for is not None:
-                self.gave_up = True
                 visit.give_up()
         if worker and not worker.backend.shared:
             with suppress(MCPError):

@@ -2,42 +2,114 @@
 
 A server shuts its lifespan down only once every response has ended, which a stream never does by itself. It also
 closes its port at once, while running calls still need their clients' answers. So we go first, and then pass it on.
+
+A signal reaches Python by two roads. uvicorn has a handler. granian uses `loop.add_signal_handler`, which listens on
+the wakeup descriptor whoever has the handler. We stand on both.
 """
 
 import asyncio
+import os
 import signal
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
+from typing import ClassVar
+
+SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 class Interception:
-    """Catches SIGTERM and SIGINT, in the main thread only, and calls `on_signal` on the event loop."""
+    """Shared by the plugins of an event loop, which all drain at once. Off the main thread it catches nothing."""
 
-    def __init__(self, on_signal: Callable[[], object]) -> None:
+    _by_loop: ClassVar[dict[asyncio.AbstractEventLoop, "Interception"]] = {}
+
+    def __init__(self) -> None:
+        self.signalled = asyncio.Event()
         self._loop = asyncio.get_running_loop()
-        self._on_signal = on_signal
-        self._previous: dict[int, Callable[[int, FrameType | None], object] | int | None] = {}
-        self.caught: int | None = None
-        if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._catch) for number in (signal.SIGTERM, signal.SIGINT)}
+        self._users: set[object] = set()
+        self._drained: set[object] = set()
+        self._caught: int | None = None
+        self._wakeup: _Wakeup | None = None
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        self.previous = {number: signal.signal(number, self._catch) for number in SIGNALS if on_main_thread}
+
+    @classmethod
+    @contextmanager
+    def shared_with(cls, user: object) -> Iterator["Interception"]:
+        loop = asyncio.get_running_loop()
+        self = cls._by_loop[loop] = cls._by_loop.get(loop) or cls()
+        self._users.add(user)
+        try:
+            yield self
+        finally:
+            self._users.remove(user)
+            if not self._users:
+                del cls._by_loop[loop]
+                self._restore()
+
+    def take_wakeups(self) -> None:
+        """Call it once requests arrive: granian runs its loop anew after start-up, and uvloop then takes them back."""
+        if self.previous and not self._wakeup and self._caught is None and sys.platform != "win32":
+            self._wakeup = _Wakeup()
+
+    def hand_over(self, user: object) -> None:
+        """This user has drained. With the last, the host hears of the signal."""
+        self._drained.add(user)
+        if self._caught and self._drained >= self._users:
+            self._pass_on(self._caught)
 
     def _catch(self, number: int, frame: FrameType | None) -> None:
-        if self.caught is None:
-            self.caught = number
-            self._loop.call_soon_threadsafe(self._on_signal)
+        if not self._users:  # someone who came after us has put this handler back
+            self._pass_on(number)
+        elif self._caught is None:
+            self._caught = number
+            self._loop.call_soon_threadsafe(self.signalled.set)
         elif number == signal.SIGINT:  # a second Ctrl+C does not wait
-            self.pass_on(number)
-            self.pass_on(number)
+            self._pass_on(number)
+            self._pass_on(number)
 
-    def pass_on(self, number: int) -> None:
-        if callable(handler := self._previous[number]):
+    def _pass_on(self, number: int) -> None:
+        if callable(handler := self.previous[signal.Signals(number)]):
             handler(number, None)
+            if self._wakeup:
+                self._wakeup.pass_on(bytes([number]))
         elif handler == signal.SIG_DFL:
-            self.restore()
+            self._restore()
             signal.raise_signal(number)
 
-    def restore(self) -> None:
-        for number, handler in self._previous.items():
+    def _restore(self) -> None:
+        if self._wakeup:
+            self._wakeup.restore()
+            self._wakeup = None
+        for number, handler in self.previous.items():
             if signal.getsignal(number) == self._catch:
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+class _Wakeup:
+    """Stands in for the wakeup descriptor, and lets all other signals through."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._read_end, self._write_end = os.pipe()
+        os.set_blocking(self._write_end, False)
+        self._previous = signal.set_wakeup_fd(self._write_end)
+        self._loop.add_reader(self._read_end, self._filter)
+
+    def _filter(self) -> None:
+        self.pass_on(os.read(self._read_end, 4096).translate(None, delete=bytes(SIGNALS)))
+
+    def pass_on(self, numbers: bytes) -> None:
+        if numbers and self._previous != -1:
+            with suppress(OSError):  # full or closed, which Python itself ignores too
+                os.write(self._previous, numbers)
+
+    def restore(self) -> None:
+        current = signal.set_wakeup_fd(-1)
+        with suppress(OSError, ValueError):  # its loop has closed it
+            signal.set_wakeup_fd(self._previous if current == self._write_end else current)
+        self._loop.remove_reader(self._read_end)
+        os.close(self._read_end)
+        os.close(self._write_end)

@@ -69,6 +69,7 @@ async def get(visit: Visit, worker: Worker, caller: Caller) -> None:
     place = sse.read_event_id(last_event_id) if last_event_id else (SESSION_STREAM, None)
     if place and place[0] == SESSION_STREAM and worker.draining:
         raise shutting_down()
+    visit.watch()
     reader = await worker.backend.attach(client.id, place[0], place[1], visit.wake) if place else None
     if place is None or reader is None:
         raise Refusal(400, f"{headers.LAST_EVENT_ID} {last_event_id!r:.100} is unknown, or too old to resume from")

@@ -1,6 +1,7 @@
 """Writing a stream's events to an HTTP response."""
 
 from duplex_mcp.backends.base import Batch, Reader
+from duplex_mcp.backends.buffer import is_full
 from duplex_mcp.litestar.visit import Visit
 from duplex_mcp.protocol import sse
 from duplex_mcp.protocol.errors import MCPError
@@ -15,16 +16,20 @@ async def pump(
 ) -> None:
     """Write until the stream ends or either side leaves. Naming the `stream` gives its events ids."""
     name = stream.encode() if stream else None
-    while not visit.gone:
-        closing = visit.closing
+    while first or not visit.gone:
+        closing = visit.closing and first is None
         try:
             batch, first = first or await reader.take(), None
         except MCPError:  # the backend wakes us when it is back
             batch = Batch([])
+        if visit.gone:
+            if batch.events:
+                reader.put_back()
+            return
         frames = [sse.message_frame(missed_notice(batch.missed))] if batch.missed and tell_missed else []
         for number, data in batch.events:
             frames.append(sse.numbered_frame(name, number, data) if name else sse.message_frame(data))
-        if batch.ended or (closing and not batch.events):
+        if batch.ended or (closing and not is_full(batch)):
             await visit.write(b"".join(frames), last=True)
             return
         if frames or visit.needs_keep_alive:

@@ -9,6 +9,7 @@ from litestar.types import Receive, Scope, Send
 
 from duplex_mcp.limits import Limits
 from duplex_mcp.litestar.refusal import Headers, Refusal
+from duplex_mcp.litestar.stalled import abort_connection
 from duplex_mcp.protocol import sse
 from duplex_mcp.protocol.errors import limit_exceeded
 
@@ -128,12 +129,15 @@ class Visit:
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
+    def watch(self) -> None:
+        """From now on, a disconnect sets `gone`."""
+        self._watcher = self._watcher or asyncio.create_task(self._watch())
+
     async def wait(self) -> None:
         """Until `wake`, a disconnect, or a keep-alive falling due."""
         if not self._news:
-            loop = asyncio.get_running_loop()
-            self._watcher = self._watcher or loop.create_task(self._watch())
-            self._waiter = loop.create_future()
+            self.watch()
+            self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
         self._news = False
 
@@ -162,6 +166,8 @@ class Visit:
             logger.warning("A client at %s stopped reading or sending, and was disconnected", self.scope.get("client"))
             self.stalled = True
             self._task.cancel()
+            if self.responding:
+                abort_connection(self._receive)
 
     def end(self) -> None:
         if self._watcher:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 from duplex_mcp.backends.base import SESSION_STREAM, Reader, SessionRecord
 from duplex_mcp.backends.event_log import EventLog
+from duplex_mcp.backends.outage import ride_out
 from duplex_mcp.protocol.errors import MCPError, limit_exceeded
 from duplex_mcp.protocol.jsonrpc import EnvelopeError, Notification, Request, RequestId, encode_response, is_id
 from duplex_mcp.protocol.negotiation import declared_revision
@@ -94,7 +96,11 @@ class Connection:
         await worker.dispatcher.submit(incoming, client, self._caller, LogReply(self._log))
         if client.revision:  # that was `initialize`, and the next message may rely on it
             await worker.wait_for_calls(lambda: not worker.calls.of_session(client.id), None)
-            if reader := await worker.backend.attach(client.id, SESSION_STREAM, None, self._news.set):
+            reader = None
+            with suppress(MCPError):  # the client is then told to initialize again
+                attach = partial(worker.backend.attach, client.id, SESSION_STREAM, None, self._news.set)
+                reader = await ride_out(attach, worker.limits)
+            if reader:
                 self._readers.append(reader)
                 self._news.set()
             else:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+from collections import deque
 from contextlib import suppress
 from itertools import count
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from duplex_mcp.backends.base import Event, Kind, Mail
-from duplex_mcp.protocol.errors import MCPError
+from duplex_mcp.backends.buffer import overflow
+from duplex_mcp.backends.outage import ride_out
+from duplex_mcp.protocol.errors import UNAVAILABLE, MCPError
 from duplex_mcp.protocol.jsonrpc import Request, encode_response
 from duplex_mcp.server.caller import Caller
 from duplex_mcp.server.exchange import Exchange, Outcome, Reply
@@ -19,12 +22,15 @@ if TYPE_CHECKING:
 
 PULSE = 1.0  # seconds between checks that the other worker lives
 
+_Replies: TypeAlias = "asyncio.Queue[Mail | MCPError | None]"  # None when the client has left
+
 
 class Relays:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._numbers = count(1)
-        self.outgoing: dict[str, asyncio.Queue[Mail | None]] = {}
+        self.outgoing: dict[str, _Replies] = {}
+        self._closed = False
         self._incoming: dict[str, asyncio.Task[Exchange | None]] = {}
         worker.mailbox |= {"relay": self._on_request, "relay-reply": self._on_reply, "relay-abandon": self._on_abandon}
 
@@ -32,33 +38,49 @@ class Relays:
         """Have `holder` serve the request. False if it is gone. Should it go later, `if_lost` is the outcome."""
         if not await self._worker.backend.is_alive(holder):
             return False
+        if self._closed:
+            raise _send_again()
         relay = f"{self._worker.id}-{next(self._numbers)}"
         replies = self.outgoing[relay] = asyncio.Queue()
         request.on_abandon = lambda _: replies.put_nowait(None)
         self._worker.spawn(self._follow(relay, request, holder, if_lost))
         return True
 
+    def close(self) -> None:
+        """This worker is leaving. The calls go on where they are, and a repeat of the request finds them."""
+        self._closed = True
+        for replies in self.outgoing.values():
+            replies.put_nowait(_send_again())
+
     async def _follow(self, relay: str, request: Exchange, holder: str, if_lost: Outcome) -> None:
         backend, replies = self._worker.backend, self.outgoing[relay]
-        message = {"id": request.id, "method": request.method, "params": request.params}
+        message = {"id": request.id, "method": request.method, "params": request.params, "owner": request.caller.owner}
         try:
-            await backend.send(holder, {"type": "relay", "relay": relay, "owner": request.caller.owner, **message})
-            while mail := await self._next(replies, holder):
+            await backend.send(holder, {"type": "relay", "relay": relay, **message}, patient=True)
+            while isinstance(mail := await self._next(replies, holder), dict):
                 if "kind" not in mail:
                     await request.reply.finish(mail["response"] and mail["response"].encode(), mail["code"])
                     return
                 await request.reply.send(Event(Kind(mail["kind"]), mail["data"].encode()))
-            await backend.send(holder, {"type": "relay-abandon", "relay": relay})
-            await request.respond(None)
+            await request.respond(mail)
+            if mail is None:
+                await self._abandon(relay, holder)
         except _HolderLostError:
             await request.respond(if_lost)
         except MCPError as error:
             await request.respond(error)
+            await self._abandon(relay, holder)
         finally:
             del self.outgoing[relay]
             self._worker.calls.changed.set()
 
-    async def _next(self, replies: asyncio.Queue[Mail | None], holder: str) -> Mail | None:
+    async def _abandon(self, relay: str, holder: str) -> None:
+        await self._worker.backend.send(holder, {"type": "relay-abandon", "relay": relay}, patient=True)
+
+    async def _next(self, replies: _Replies, holder: str) -> Mail | MCPError | None:
+        async def look() -> bool:
+            return not replies.empty() or await self._worker.backend.is_alive(holder)
+
         alive = True
         while True:
             with suppress(TimeoutError):
@@ -66,7 +88,7 @@ class Relays:
                     return await replies.get()
             if not alive:  # only after one more wait: a worker that leaves may have replied first
                 raise _HolderLostError
-            alive = await self._worker.backend.is_alive(holder)
+            alive = await ride_out(look, self._worker.limits)
 
     def _on_reply(self, mail: Mail) -> None:
         if replies := self.outgoing.get(mail["relay"]):
@@ -97,21 +119,39 @@ class _HolderLostError(Exception):
     pass
 
 
+def _send_again() -> MCPError:
+    return MCPError(UNAVAILABLE, "This worker is shutting down, but not the call: send it again", {"retryable": True})
+
+
 class _MailReply(Reply):
+    """`send` waits only when much is queued, so a backlog is handed over whole before the handler can add to it."""
+
     def __init__(self, worker: Worker, relay: str, incoming: dict[str, asyncio.Task[Exchange | None]]) -> None:
         self._worker = worker
         self._relay = relay
         self._incoming = incoming
-        self._in_order = asyncio.Lock()
+        self._outbox: deque[tuple[Mail, int]] = deque()
+        self._size = 0
+        self._courier: asyncio.Task[None] | None = None
 
     async def send(self, event: Event) -> None:
-        await self._mail({"kind": event.kind, "data": event.data.decode()})
+        courier = self._post({"kind": event.kind, "data": event.data.decode()}, len(event.data))
+        if overflow(len(self._outbox), self._size, self._worker.limits):
+            await asyncio.wait([courier])
 
     async def finish(self, response: bytes | None, error_code: int | None = None) -> None:
         self._incoming.pop(self._relay, None)
-        await self._worker.persist(lambda: self._mail({"response": response and response.decode(), "code": error_code}))
+        await asyncio.wait([self._post({"response": response and response.decode(), "code": error_code}, 0)])
 
-    async def _mail(self, body: Mail) -> None:
-        async with self._in_order:
-            origin = worker_named_in(self._relay)
-            await self._worker.backend.send(origin, {"type": "relay-reply", "relay": self._relay, **body})
+    def _post(self, body: Mail, size: int) -> asyncio.Task[None]:
+        self._outbox.append(({"type": "relay-reply", "relay": self._relay, **body}, size))
+        self._size += size
+        if self._courier is None or self._courier.done():
+            self._courier = self._worker.spawn(self._deliver())
+        return self._courier
+
+    async def _deliver(self) -> None:
+        while self._outbox:
+            mail, size = self._outbox.popleft()
+            self._size -= size
+            await self._worker.backend.send(worker_named_in(self._relay), mail, patient=True)

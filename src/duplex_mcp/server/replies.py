@@ -27,7 +27,7 @@ class StreamReply(Reply):
         self._session = session
         self._call = secrets.token_hex(8)
         self.stream = stream or self._call
-        lost = MCPError(CALL_LOST, "The worker that ran this call stopped. The call may have had its effect.")
+        lost = MCPError(CALL_LOST, "A worker stopped before this call ended. The call may have had its effect.")
         self._stand_in = join_responses([encode_response(id, lost) for id in awaited_ids(incoming)], incoming)
 
     async def open(self) -> None:

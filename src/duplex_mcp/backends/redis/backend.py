@@ -10,6 +10,7 @@ from urllib.parse import unquote
 
 from duplex_mcp.backends.base import SESSION_STREAM, Backend, Broadcast, Event, Kind, Mail, Reader, SessionRecord, Wake
 from duplex_mcp.backends.buffer import Unsent, overflow, shed, warn_of_drops
+from duplex_mcp.backends.outage import ride_out
 from duplex_mcp.backends.redis.link import Address, UnavailableError
 from duplex_mcp.backends.redis.reader import RedisReader
 from duplex_mcp.backends.redis.store import CHUNK, HEARTBEAT, REFUSED, Store, digest, escape, milliseconds
@@ -77,12 +78,20 @@ class RedisBackend(Backend):
     async def is_alive(self, worker: str) -> bool:
         return bool(await self._store.run("is_alive", escape(worker)))
 
-    async def send(self, worker: str | None, mail: Mail) -> None:
-        body = json.dumps(mail, separators=(",", ":"))
-        async with self._store.link.mail_order:
-            outcome = await self._store.run("send", body, *(() if worker is None else (escape(worker),)))
-        if outcome == REFUSED:
-            raise MCPError(UNAVAILABLE, "A worker's mailbox is full; try again shortly")
+    async def wind_down(self, *, give_up: bool = False) -> bool:
+        sessions = {reader.session for reader in self._readers}
+        return any([await self._store.run("wind_down", int(give_up), *ids) for ids in _in_chunks(sessions)])
+
+    async def send(self, worker: str | None, mail: Mail, *, patient: bool = False) -> None:
+        arguments = (json.dumps(mail, separators=(",", ":")), *(() if worker is None else (escape(worker),)))
+
+        async def attempt() -> None:
+            async with self._store.link.mail_order:
+                if await self._store.run(*once, "send", *arguments) == REFUSED:
+                    raise MCPError(UNAVAILABLE, "A worker's mailbox is full; try again shortly")
+
+        with self._store.once() as once:
+            await (ride_out(attempt, self.limits) if patient else attempt())
 
     async def secret(self) -> bytes:
         if self._worker:
@@ -123,9 +132,8 @@ class RedisBackend(Backend):
         return records
 
     async def touch(self, sessions: Collection[str]) -> None:
-        ids = [escape(session) for session in sessions]
-        for start in range(0, len(ids), CHUNK):
-            await self._store.run("touch", *ids[start : start + CHUNK])
+        for ids in _in_chunks(sessions):
+            await self._store.run("touch", *ids)
 
     async def delete_session(self, session: str) -> bool:
         return bool(await self._store.run("delete_session", escape(session)))
@@ -149,13 +157,19 @@ class RedisBackend(Backend):
     # Streams
 
     async def append(self, session: str, stream: str, event: Event) -> bool:
-        added = await self._store.run("append", escape(session), escape(stream), event.kind.value, event.data)
-        if added is None:
-            return False
-        number, overfull = added
-        if overfull:
-            await self._shed(session, stream, (number, len(event.data)) if event.kind is Kind.REQUEST else (0, 0))
-        return True
+        async def attempt() -> bool:
+            added = await self._store.run(
+                *once, "append", escape(session), escape(stream), event.kind.value, event.data
+            )
+            if added is None:
+                return False
+            number, overfull = added
+            if overfull:
+                await self._shed(session, stream, (number, len(event.data)) if event.kind is Kind.REQUEST else (0, 0))
+            return True
+
+        with self._store.once() as once:
+            return await ride_out(attempt, self.limits)
 
     async def publish(self, broadcast: Broadcast) -> None:
         if broadcast.data:
@@ -188,6 +202,8 @@ class RedisBackend(Backend):
             raise
         if answer == REFUSED:
             raise limit_exceeded("session_calls", self.limits.session_calls)
+        if answer == b"leaving":
+            raise MCPError(UNAVAILABLE, "The worker that holds this session's stream is shutting down")
 
     async def settle(self, session: str, stream: str, call: str, response: bytes | None) -> None:
         promise = (session, stream, call)
@@ -239,6 +255,11 @@ class RedisBackend(Backend):
             warn_of_drops(session)
         if refusal := overflow(count, size, self.limits):
             raise refusal
+
+
+def _in_chunks(sessions: Collection[str]) -> list[list[str]]:
+    ids = [escape(session) for session in sessions]
+    return [ids[start : start + CHUNK] for start in range(0, len(ids), CHUNK)]
 
 
 def _read_record(fields: bytes, log_level: bytes) -> SessionRecord:

@@ -58,6 +58,9 @@ class RedisReader:
             self._wake()
         return Batch(events, missed, bool(ended))
 
+    def put_back(self) -> None:
+        self._received = self._turn - 1  # as if that reply had been lost
+
     async def close(self) -> None:
         if self in self._open:
             self._leave()

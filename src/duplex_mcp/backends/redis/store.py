@@ -4,7 +4,10 @@ import asyncio
 import hashlib
 import json
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.resources import files
+from itertools import count
 from typing import Any
 from urllib.parse import quote
 
@@ -53,6 +56,8 @@ class Store:
         self.wakers: dict[bytes, tuple[asyncio.AbstractEventLoop, Wake]] = {}  # by reader
         self._address = address
         self._links: dict[asyncio.AbstractEventLoop, Link] = {}
+        self._tickets = count(1)
+        self._free_slots: list[int] = []
         self.act_as("")
 
     def act_as(self, worker: str) -> None:
@@ -96,6 +101,16 @@ class Store:
         if link := self._links.get(loop):
             await link.close()
             self._links.pop(loop, None)
+
+    @contextmanager
+    def once(self) -> Iterator[tuple[str, int, int]]:
+        """Words to put before an operation, so that it has its effect once however often it is sent in this block."""
+        ticket = next(self._tickets)
+        slot = self._free_slots.pop() if self._free_slots else ticket
+        try:
+            yield "once", slot, ticket
+        finally:
+            self._free_slots.append(slot)
 
     async def run(self, operation: str, *arguments: Argument, reserved: bool = False) -> Any:
         """One round trip, unless Redis has yet to see the script."""

@@ -6,8 +6,10 @@ import logging
 import secrets
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from urllib.parse import unquote
 
-from duplex_mcp.backends.base import Mail
+from duplex_mcp.backends.base import Mail, closed_mail
+from duplex_mcp.backends.outage import RETRY_PAUSE
 from duplex_mcp.backends.redis.link import Argument, UnavailableError
 from duplex_mcp.backends.redis.store import HEARTBEAT, Store, escape
 from duplex_mcp.limits import MIB
@@ -16,7 +18,6 @@ logger = logging.getLogger("duplex_mcp")
 
 MAIL_WAIT_MS = 5000
 MAIL_BATCH = 256
-RETRY_PAUSE = 0.25
 
 
 class Worker:
@@ -95,6 +96,9 @@ class Worker:
             try:
                 if kind == b"wake":
                     self._store.wake(body.split())
+                elif kind == b"closed":
+                    for session in body.split():
+                        self._on_mail(closed_mail(unquote(session, errors="surrogatepass")))
                 else:
                     self._on_mail(json.loads(body))
             except Exception:

@@ -8,6 +8,7 @@ from itertools import count
 from typing import TYPE_CHECKING
 
 from duplex_mcp.backends.base import SESSION_STREAM, Event, Kind, Mail
+from duplex_mcp.backends.outage import ride_out
 from duplex_mcp.protocol.errors import ConnectionClosedError, MCPError, error_from_wire, limit_exceeded
 from duplex_mcp.protocol.jsonrpc import JSONObject, Response, encode_request
 from duplex_mcp.server.exchange import CANCELLED, LOG, PROGRESS, Exchange, Outcome, notification_event, wants
@@ -16,6 +17,8 @@ from duplex_mcp.server.worker_id import worker_named_in
 
 if TYPE_CHECKING:
     from duplex_mcp.server.worker import Worker
+
+WITHDRAW_SECONDS = 2.0  # a courtesy, for which a call does not wait out an outage of the backend
 
 
 class SessionLink:
@@ -37,7 +40,7 @@ class SessionLink:
         if method == PROGRESS and "progressToken" not in params:
             return
         if method == LOG:
-            client = await self._worker.backend.get_session(self._session)
+            client = await ride_out(lambda: self._worker.backend.get_session(self._session), self._worker.limits)
             if client is None or not wants(client, method, params):
                 return
         await self._worker.backend.append(
@@ -72,8 +75,9 @@ class SessionLink:
         return outcome
 
     async def _withdraw(self, request_id: str, reason: str) -> None:
-        with suppress(MCPError):
-            await self.notify(CANCELLED, {"requestId": request_id, "reason": reason})
+        with suppress(MCPError, TimeoutError):
+            async with asyncio.timeout(WITHDRAW_SECONDS):
+                await self.notify(CANCELLED, {"requestId": request_id, "reason": reason})
 
     async def finish(self, outcome: Outcome) -> None:
         exchange, self._exchange = self._exchange, None

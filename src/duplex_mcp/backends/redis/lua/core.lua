@@ -51,6 +51,9 @@ local function remove_duty(worker, duty)
   call('SREM', key('duties:' .. worker), duty)
 end
 
+-- The sessions that this operation has ended.
+local closed = {}
+
 -- The readers to wake when the operation ends, by worker.
 local wakes = {}
 

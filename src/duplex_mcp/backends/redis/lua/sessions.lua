@@ -2,6 +2,7 @@
 -- expires all its keys at its lease. The lease is later and seldom moves, so a touch costs the same for any session.
 
 local function remove_session(id)
+  table.insert(closed, id)
   local home = call('HGET', key('session:' .. id), 'home')
   if home then remove_duty(home, id) end
   remove_stream(id, SESSION_STREAM)
@@ -183,6 +184,7 @@ function operations.publish(after, count, uri, levels, kind, ...)
 end
 
 operations.promise = on_session(function(session, name, call_id, stand_in)
+  if call('HEXISTS', session.key, 'leaving') == 1 then return 'leaving' end
   local stream = load_stream(session.id, name)
   local calls, promises = key('calls:' .. session.id), key('promises:' .. session.id)
   if not stream then

@@ -64,6 +64,37 @@ end
 
 operations.is_alive = is_alive
 
+-- Of the sessions given, those that end with this worker take no more calls. Returns whether others owe them any.
+function operations.wind_down(give_up, ...)
+  local owed = false
+  for _, id in ipairs({...}) do
+    if call('HGET', key('session:' .. id), 'home') == me then
+      call('HSET', key('session:' .. id), 'leaving', 1)
+      local promises = call('HGETALL', key('promises:' .. id))
+      for index = 1, #promises, 2 do
+        if string.match(promises[index + 1], '^%S*') ~= me then
+          local name, call_id = string.match(promises[index], '^(.*):(.*)$')
+          if give_up == '1' then operations.settle(id, name, call_id, 'stand-in') else owed = true end
+        end
+      end
+    end
+  end
+  return owed
+end
+
+-- An operation that is sent again gives its first result. A slot remembers its newest ticket only.
+function operations.once(slot, ticket, operation, ...)
+  if not is_alive(me) then return operations[operation](...) end
+  local worker, field = key('worker:' .. me), 'receipt:' .. slot
+  local newest, result = string.match(call('HGET', worker, field) or '0 ', '^(%d+) (.*)$')
+  if newest == ticket then return cjson.decode(result) end
+  result = operations[operation](...) or false
+  if result ~= 'refused' and tonumber(newest) < tonumber(ticket) then
+    call('HSET', worker, field, ticket .. ' ' .. cjson.encode(result))
+  end
+  return result
+end
+
 -- To the worker named, or else to all. If a live one has no room, nobody gets it.
 function operations.send(body, only)
   local recipients = {}
