@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TypeAlias
 
-from litestar import asgi
+from litestar import Litestar
 from litestar.enums import ScopeType
 from litestar.handlers import ASGIRouteHandler
 from litestar.types import Receive, Scope, Send
@@ -21,8 +21,25 @@ from duplex_mcp.server.worker import Worker
 Endpoint: TypeAlias = Callable[[Visit, Worker, Caller], Awaitable[None]]
 
 
-def route(path: str, endpoints: Mapping[str, Endpoint], service: Service, origins: Origins) -> ASGIRouteHandler:
-    """Closures, because Litestar deep-copies routers, and with them the object of a bound method."""
+def route(
+    path: str,
+    endpoints: Mapping[str, Endpoint],
+    service: Service,
+    origins: Origins,
+    on_joining: Callable[[ASGIRouteHandler], None] | None = None,
+) -> ASGIRouteHandler:
+    """Closures, because Litestar deep-copies routers, and with them the object of a bound method.
+
+    `on_joining` gets the copy that an application ends up with, whether by the plugin or under a Router.
+    """
+
+    class Handler(ASGIRouteHandler):
+        def on_registration(self, app: Litestar) -> None:
+            super().on_registration(app)
+            if app.csrf_config:  # MCP clients have no CSRF token, and the Origin check does its work
+                self.opt[app.csrf_config.exclude_from_csrf_key] = True
+            if on_joining:
+                on_joining(self)
 
     async def serve(visit: Visit, method: str) -> None:
         try:
@@ -38,7 +55,7 @@ def route(path: str, endpoints: Mapping[str, Endpoint], service: Service, origin
             refusal = raised if isinstance(raised, Refusal) else Refusal.of(raised)
             await visit.respond(refusal.status, refusal.body, refusal.headers)
 
-    @asgi(path, copy_scope=False, opt={"exclude_from_csrf": True})
+    @Handler(path, copy_scope=False)
     async def mcp(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != ScopeType.HTTP:
             await send({"type": "websocket.close", "code": 1008, "reason": "MCP is served over HTTP"})
@@ -50,7 +67,6 @@ def route(path: str, endpoints: Mapping[str, Endpoint], service: Service, origin
         except asyncio.CancelledError:
             if not visit.stalled or (task := asyncio.current_task()) is None or task.uncancel():
                 raise
-            service.gave_up = True
             if not visit.responding:
                 refusal = Refusal(
                     408, f"The body took longer than the limit read_timeout ({visit.limits.read_timeout})"
