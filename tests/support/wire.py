@@ -214,7 +214,7 @@ class HTTPWire(Wire):
             self.spawn(self.read(await self.get()))
 
     def headers_for(self, message):
-        if self.revision != STATELESS:
+        if self.revision != STATELESS or not isinstance(message, dict):
             return self.headers
         params = message.get("params", {})
         name = params.get("name") or params.get("uri") or params.get("taskId")

@@ -69,6 +69,7 @@ class Route(NamedTuple):
     params: Shape
     result: type[Model]
     capability: str | None = None
+    takes_input: bool = False
 
 
 class Dispatcher:
@@ -83,6 +84,7 @@ class Dispatcher:
                 method.params,
                 method.result or Result,
                 method.capability if method.is_request else None,
+                method.takes_input,
             )
             for owner, methods in ((handlers, METHODS), (worker.tasks, tasks.METHODS))
             for method in methods.values()
@@ -116,6 +118,8 @@ class Dispatcher:
         if not awaited_ids(incoming):
             await self.submit(incoming, client, caller, Reply())
             return
+        if not client.revision:
+            client = copy.copy(client)  # `initialize` counts only once its handler has saved it
         reply = StreamReply(self._worker, client.id, incoming, SESSION_STREAM)
         await reply.open()
         try:
@@ -167,7 +171,7 @@ class Dispatcher:
         route, params = self._route(exchange)
         tool = self._permitted_tool(exchange)
         history: JSONObject = {}
-        if sealed := getattr(params, "request_state", None) if "requestState" in request.params else None:
+        if route.takes_input and (sealed := request.params.get("requestState")) is not None:
             state = (await self._worker.sealer()).open(sealed, exchange)
             if "history" not in state:
                 await self._resume(exchange, state)

@@ -39,8 +39,7 @@ class Catalog:
         self._pages = {}
         for shelf in (self.tools, self.prompts, self.resources, self.templates, self.completers, self.methods):
             shelf.forget_builds()
-            for feature in shelf:
-                getattr(feature, "entry", None)
+            list(shelf)
 
     def page(self, shelf: Shelf[Any], field: str, cursor: str | None) -> JSONObject:
         if cursor and not (cursor.isascii() and cursor.isdigit() and len(cursor) < 16):

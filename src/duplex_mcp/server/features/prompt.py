@@ -1,6 +1,5 @@
 """A prompt: its entry in the list, and its return value as messages."""
 
-from functools import cached_property
 from typing import Any
 
 from duplex_mcp.protocol.errors import INVALID_PARAMS, MCPError
@@ -17,17 +16,14 @@ class Prompt:
         self.name = name
         self.options = options
         self._function = function
-
-    @cached_property
-    def entry(self) -> JSONObject:
-        schema = self._function.schema
+        schema = function.schema
         arguments = [
             PromptArgument(
                 name=name, description=member.get("description"), required=name in schema.get("required", ())
             )
             for name, member in schema["properties"].items()
         ]
-        return describe(self.name, self._function.description, self.options, arguments=arguments)
+        self.entry = describe(name, function.description, options, arguments=arguments)
 
     async def get(self, ctx: Context, arguments: dict[str, str]) -> JSONObject:
         try:

@@ -1,6 +1,5 @@
 """A resource or resource template: its entry in the list, and its return value as contents."""
 
-from functools import cached_property
 from typing import Any
 
 from duplex_mcp.protocol.errors import INVALID_PARAMS, MCPError, ResourceNotFoundError
@@ -17,21 +16,14 @@ class Resource:
     def __init__(self, uri: str, function: Function, options: ResourceOptions) -> None:
         self.options = options
         self.template = Template(uri)
-        self._uri = uri
         self._function = function
         variables = {*self.template.path_names, *self.template.query_names}
         if not function.takes_any and (unused := variables - function.parameters.keys()):
             raise TypeError(f"{function.label} has no parameter for {{{min(unused)}}} of {uri!r}")
         if unfilled := set(function.schema.get("required", ())) - set(self.template.path_names):
             raise TypeError(f"Parameter {min(unfilled)!r} of {function.label} needs a default or a place in {uri!r}")
-
-    @cached_property
-    def entry(self) -> JSONObject:
-        address = {"uriTemplate" if is_template(self._uri) else "uri": self._uri}
-        name = self.options.get("name", self._function.label)
-        return describe(
-            name, self._function.description, self.options, **address, mimeType=self.options.get("mime_type")
-        )
+        particulars = {"uriTemplate" if is_template(uri) else "uri": uri, "mimeType": options.get("mime_type")}
+        self.entry = describe(options.get("name", function.label), function.description, options, **particulars)
 
     async def read(self, ctx: Context, uri: str, variables: dict[str, str]) -> JSONObject:
         try:

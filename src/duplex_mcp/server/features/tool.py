@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-from functools import cached_property
 from types import NoneType
 from typing import Any
 
@@ -10,7 +9,7 @@ from pydantic import BaseModel, PydanticUserError, TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from duplex_mcp.protocol.errors import MCPError, ToolError
-from duplex_mcp.protocol.headers import ParameterHeaders, parameter_headers
+from duplex_mcp.protocol.headers import parameter_headers
 from duplex_mcp.protocol.jsonrpc import JSONObject
 from duplex_mcp.server.call import sole_cause
 from duplex_mcp.server.context import Context, call_of
@@ -29,31 +28,12 @@ class Tool:
         self.options = options
         self._function = function
         self._output = _Output(function) if _is_structured(function.returns) else None
-
-    @cached_property
-    def entry(self) -> JSONObject:
-        return describe(
-            self.name,
-            self._function.description,
-            self.options,
-            inputSchema=self._input_schema,
-            outputSchema=self.options.get("output_schema") or (self._output and self._output.schema),
-        )
-
-    @cached_property
-    def _input_schema(self) -> JSONObject:
-        schema = self.options.get("input_schema") or self._function.schema
+        schema = options.get("input_schema") or function.schema
         if schema.get("type") != "object":
-            raise ValueError(f'The input_schema of tool {self.name!r} must have "type": "object"')
-        try:
-            parameter_headers(schema)
-        except ValueError as error:
-            raise ValueError(f"Tool {self.name!r}: {error}") from None
-        return schema
-
-    @cached_property
-    def headers(self) -> ParameterHeaders:
-        return parameter_headers(self._input_schema)
+            raise ValueError('input_schema must have "type": "object"')
+        self.headers = parameter_headers(schema)
+        promised = options.get("output_schema") or (self._output and self._output.schema)
+        self.entry = describe(name, function.description, options, inputSchema=schema, outputSchema=promised)
 
     async def call(self, ctx: Context, arguments: JSONObject) -> JSONObject:
         task = self.options.get("task")

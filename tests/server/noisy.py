@@ -1,0 +1,40 @@
+"""A script that serves on stdio, and does all it can to disturb the stream."""
+
+import asyncio
+import os
+import subprocess
+import sys
+
+from duplex_mcp import Context, Server
+
+print("before the server starts")
+server = Server("noisy")
+
+
+@server.tool
+def noise(text: str) -> str:
+    print("from print", flush=True)
+    os.write(1, b"from the descriptor\n")
+    subprocess.run([sys.executable, "-c", "import sys; print('from a child', sys.stdin.read())"], check=True)
+    return text
+
+
+@server.tool
+async def linger(ctx: Context) -> str:
+    await ctx.log("info", "lingering")
+    await asyncio.sleep(0.2)
+    return "finished"
+
+
+@server.tool
+async def ask(ctx: Context):
+    await ctx.list_roots()
+
+
+@server.tool
+def imported() -> list[str]:
+    return sorted({"litestar", "uvicorn", "aiohttp", "redis", "rich"} & sys.modules.keys())
+
+
+if __name__ == "__main__":
+    server.run()

@@ -1,0 +1,81 @@
+"""`replay=True`, across processes that share only their secret keys."""
+
+import json
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from duplex_mcp import Server
+from tests.support.serving import file_serving
+from tests.support.wire import SESSION, STATELESS, said, text_of, wire
+
+HERE = Path(__file__).parent
+OLD, NEW = "the-old-key-of-enough-length", "the-new-key-of-enough-length"
+
+
+@pytest.fixture(scope="module")
+def hosts(tmp_path_factory):
+    ledger = tmp_path_factory.mktemp("replay") / "ledger"
+    with ExitStack() as stack:
+        processes = [
+            stack.enter_context(file_serving(HERE / "replayed.py", env={"KEYS": keys, "LEDGER": str(ledger)}))
+            for keys in (OLD, f"{NEW} {OLD}", NEW)
+        ]
+        yield ledger, *(process.url + "/mcp" for process in processes)
+
+
+def shout(params):
+    return said(params["messages"][0]["content"]["text"] + "!")
+
+
+def retry_after(response):
+    result = response["result"]
+    answers = {key: shout(ask["params"]) for key, ask in result["inputRequests"].items()}
+    return {"name": "buy", "requestState": result["requestState"], "inputResponses": answers}
+
+
+async def test_rounds_go_to_separate_processes_while_keys_rotate(hosts):
+    ledger, old, both, new = hosts
+    ledger.write_text("")
+    async with wire(old, STATELESS) as client:
+        second = retry_after(await client.request("tools/call", {"name": "buy"}))
+        client.url = new
+        assert "secret_keys" in (await client.request("tools/call", second))["error"]["message"]
+        client.url = both
+        third = retry_after(await client.request("tools/call", second))
+        client.url = new
+        assert text_of(await client.request("tools/call", third)) == "a!! b!! elsewhere"
+    assert ledger.read_text() == "charged\n"
+
+
+async def test_in_a_session_the_same_body_simply_runs_once(hosts):
+    ledger, old, *_ = hosts
+    ledger.write_text("")
+    async with wire(old, SESSION) as client:
+        client.answers["sampling/createMessage"] = shout
+        assert text_of(await client.call("buy")) == "a!! b!! here"
+    assert ledger.read_text() == "charged\n"
+
+
+async def test_state_expires(hosts):
+    async with wire(hosts[1], STATELESS) as client:
+        arguments = {"arguments": {"timeout": 0.001}}
+        retry = retry_after(await client.request("tools/call", {"name": "buy", **arguments}))
+        assert "expired" in (await client.request("tools/call", retry | arguments))["error"]["message"]
+
+
+async def test_a_result_that_would_come_back_changed_is_refused(hosts):
+    async with wire(hosts[1], STATELESS) as client:
+        assert (await client.call("unrecordable"))["result"]["isError"]
+
+
+async def test_state_of_format_1_still_opens(hosts):
+    async with wire(hosts[1], STATELESS) as client:
+        retry = json.loads((HERE / "request_state_format_1.json").read_text())
+        assert text_of(await client.request("tools/call", retry)) == "a!! b!! elsewhere"
+
+
+def test_a_short_key_is_refused():
+    with pytest.raises(ValueError, match="16 bytes"):
+        Server("test", secret_keys=["short"])
