@@ -6,7 +6,7 @@ import click
 
 __all__ = ["main"]
 
-_COMMANDS = ["run"]
+_COMMANDS = ["run", "inspect", "call", "stubs", "matrix"]
 
 
 class _LateGroup(click.Group):

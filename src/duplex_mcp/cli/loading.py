@@ -33,9 +33,14 @@ class ServerFile:
     def load(self, backend: str | None) -> Server:
         server = self._choose(self._run())
         logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")  # unless the file has done so
+        core = core_of(server)
+        # A backend that cannot start ends the command with its reason, which its warning would only say twice.
+        logging.getLogger("duplex_mcp").addFilter(
+            lambda record: record.levelno != logging.WARNING or not core.worker or core.worker.started
+        )
         if backend:
             try:
-                core_of(server).use_backend(backend)
+                core.use_backend(backend)
             except (ValueError, ImportError) as error:
                 raise click.ClickException(f"--backend: {error}") from None
         return server

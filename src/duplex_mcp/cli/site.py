@@ -32,7 +32,7 @@ class Site:
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 raise click.ClickException(f"Port {self.port} is already in use: choose another with --port") from None
-            cause = os.strerror(error.errno) if error.errno in errno.errorcode else "the host name is unknown"
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "the host name is unknown"
             raise click.ClickException(f"Cannot listen on {self.host} port {self.port}: {cause}") from None
 
     def announce(self, name: str, port: int) -> None:

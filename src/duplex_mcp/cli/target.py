@@ -1,0 +1,171 @@
+"""TARGET, and the options that go with it, for each command that is a client."""
+
+import asyncio
+import functools
+import os
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+import click
+
+from duplex_mcp.cli.loading import ServerFile
+from duplex_mcp.cli.terminal import Terminal, failure, redirected
+from duplex_mcp.client import Client
+from duplex_mcp.client.auth import Auth
+from duplex_mcp.protocol.errors import ConnectionClosedError, MCPError, RequestTimeoutError
+from duplex_mcp_types import Tool
+from duplex_mcp_types.matrix import REVISIONS
+
+INTERRUPTED = 130
+TARGET_HELP = "TARGET is a URL, a Python file as FILE[:OBJECT], or a quoted command."
+
+_URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
+_ADDRESS = re.compile(r"[\w.-]+:\d+(/\S*)?")
+_HEADER = re.compile(r"([\w!#$%&'*+.^`|~-]+)\s*:\s*([^\x00-\x1f\x7f]*)", re.ASCII)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True, repr=False)
+class Target:
+    target: str
+    revision: str | None
+    timeout: float
+    header: tuple[str, ...]
+    token: str | None
+    login: bool
+    client_id: str | None
+    scope: tuple[str, ...]
+    terminal: Terminal = field(default_factory=Terminal, init=False)
+
+    @asynccontextmanager
+    async def connect(self, **callbacks: Any) -> AsyncIterator[Client]:
+        file = self._file()
+        try:
+            client = self._client(file, callbacks)
+        except ValueError as error:
+            raise failure(str(error)) from None
+        async with AsyncExitStack() as stack:
+            stack.enter_context(redirected(1, to=2))  # a browser that we open would print into the result
+            stack.callback(self.terminal.finish_relay)
+            try:
+                with nullcontext() if self._is_url else self.terminal.relaying_children():
+                    await stack.enter_async_context(client)
+            except ConnectionClosedError as error:
+                if file and error.message.endswith("status 1"):  # `run` has said why
+                    raise click.exceptions.Exit(1) from None
+                raise
+            yield client
+
+    def explain(self, error: MCPError) -> str:
+        status = error.data.get("status") if isinstance(error.data, dict) else None
+        message = f"{error.message:.2000}".rstrip(".")
+        if isinstance(error, RequestTimeoutError):
+            return f"{message}. --timeout allows longer."
+        if status == 401 and not self.login:
+            return f"{message}. Give a valid token with --token or DUPLEX_MCP_TOKEN, or log in with --login."
+        if status == 404:
+            return f"{message}. Check the URL's path, which is often /mcp."
+        return message
+
+    @property
+    def _is_url(self) -> bool:
+        return bool(_URL.match(self.target))
+
+    def _client(self, file: ServerFile | None, callbacks: dict[str, Any]) -> Client:
+        options = {"revision": self.revision, "timeout": self.timeout, **callbacks}
+        if (self.client_id or self.scope) and not self.login:
+            raise failure("--client-id and --scope go with --login")
+        if self._is_url:
+            if not self.target.lower().startswith(("http://", "https://")):
+                raise failure(f"{self.target.partition(':')[0]}:// is not supported: give an http or https URL")
+            headers = self._headers()
+            has_own = "authorization" in map(str.lower, headers)
+            return Client(self.target, headers=headers, auth=None if has_own else self._auth(), **options)
+        if self.header or self.login:
+            raise failure(f"{'--login' if self.login else '--header'} is for a URL")
+        if file:  # in a process of its own, where its prints and blocking calls disturb nothing here
+            options["revision"] = self.revision or REVISIONS[-1]  # so that one that fails is not started again
+            return Client([sys.executable, "-P", "-m", "duplex_mcp", "run", "--stdio", "--", str(file)], **options)
+        return Client(self._command(), **options)
+
+    def _file(self) -> ServerFile | None:
+        file = ServerFile.parse(self.target)
+        if self._is_url or file.path.suffix != ".py":
+            return None
+        if " " in self.target and not os.path.exists(file.path):  # as in "python server.py"
+            return None
+        file.check()
+        return file
+
+    def _command(self) -> list[str]:
+        if _ADDRESS.fullmatch(self.target):
+            raise failure(f"A URL needs its scheme: http://{self.target}")
+        words = [self.target] if os.path.isfile(self.target) else shlex.split(self.target)
+        program = shutil.which(words[0]) if words else None
+        if not program:
+            raise failure(f"No such command: {words[0] if words else ''!r}. {TARGET_HELP}")
+        return [program, *words[1:]]
+
+    def _headers(self) -> dict[str, str]:
+        matches = [_HEADER.fullmatch(header.strip()) for header in self.header]
+        if not all(matches):
+            raise failure("--header takes 'Name: value', on one line")
+        return {match[1]: match[2] for match in matches if match}
+
+    def _auth(self) -> Auth | str | None:
+        if self.login:
+            from duplex_mcp.oauth import FileTokenStorage, OAuth
+
+            storage = FileTokenStorage(Path(click.get_app_dir("duplex-mcp"), "tokens.json"))
+            return OAuth(client_id=self.client_id, scopes=" ".join(self.scope).split(), storage=storage)
+        token = (self.token or "").strip().removeprefix("Bearer ")
+        if not token.isprintable():
+            raise failure("The token must be on one line")
+        return token or None
+
+
+_OPTIONS = [
+    click.argument("target"),
+    click.option("--revision", type=click.Choice(REVISIONS), metavar="R", help="By default, the newest in common."),
+    click.option(
+        "--timeout",
+        type=click.FloatRange(0, min_open=True),
+        default=60,
+        show_default=True,
+        metavar="SECONDS",
+        help="For each request, without the time spent at prompts.",
+    ),
+    click.option("--header", "-H", multiple=True, metavar="'NAME: VALUE'", help="An HTTP header. Repeatable."),
+    click.option("--token", envvar="DUPLEX_MCP_TOKEN", show_envvar=True, metavar="TOKEN", help="A bearer token."),
+    click.option("--login", is_flag=True, help="Log in through the browser, or use the tokens of an earlier login."),
+    click.option("--client-id", metavar="ID", help="For --login, where a client must be registered beforehand."),
+    click.option("--scope", metavar="SCOPE", multiple=True, help="For --login, a scope to ask for. Repeatable."),
+]
+
+
+def client_command(body: Callable[..., Coroutine[Any, Any, None]]) -> click.Command:
+    """Make a command of `async def body(target, ...)`, in which a server's failure is one line."""
+
+    @functools.wraps(body)
+    def command(**options: Any) -> None:
+        target = Target(**{option.name: options.pop(option.name) for option in fields(Target) if option.init})
+        try:
+            asyncio.run(body(target, **options))
+        except MCPError as error:
+            raise failure(target.explain(error)) from None
+        except KeyboardInterrupt:
+            raise click.exceptions.Exit(INTERRUPTED) from None
+
+    for option in reversed(_OPTIONS):
+        option(command)
+    return click.command(epilog=TARGET_HELP)(command)
+
+
+async def tools_of(client: Client) -> list[Tool]:
+    return [] if client.server_capabilities.tools is None else [tool async for tool in client.iter_tools()]

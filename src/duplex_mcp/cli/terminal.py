@@ -1,0 +1,135 @@
+"""The user's terminal. A server's text reaches it only through `harmless`, and never as markup."""
+
+import asyncio
+import json
+import logging
+import os
+import re
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+
+import click
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+MAX_LINE_BYTES = 65536
+PIPE_WIDTH = 200
+
+# Control characters but tab and newline, the marks that reorder or break a line, and halves of surrogate pairs.
+_HARMFUL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def harmless(text: str) -> str:
+    """Spell out what a terminal would obey. The spelling is JSON's, so JSON keeps its meaning."""
+    return _HARMFUL.sub(lambda match: f"\\u{ord(match[0]):04x}", text.replace("\r\n", "\n"))
+
+
+def styled(text: str, style: str = "") -> Text:
+    return Text(harmless(text), style)
+
+
+def failure(message: str) -> click.ClickException:
+    return click.ClickException(" ".join(harmless(message).split()))
+
+
+def print_text(text: str) -> None:
+    click.echo(harmless(text).encode(), nl=not text.endswith("\n"))
+
+
+def print_json(data: object) -> None:
+    print_text(json.dumps(data, indent=2, ensure_ascii=False))
+
+
+def output_console() -> Console:
+    width = None if sys.stdout.isatty() or "COLUMNS" in os.environ else PIPE_WIDTH
+    return Console(markup=False, emoji=False, highlight=False, width=width)
+
+
+def print_table(console: Console, headings: Sequence[str], rows: Sequence[Sequence[Text]]) -> None:
+    """The names in the first column stay whole, so that they can be copied, unless they would crowd out the rest."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    table.columns[0].no_wrap = all(row[0].cell_len <= console.width * 0.6 for row in rows)
+    for row in rows:
+        table.add_row(*row)
+    console.print(table)
+
+
+@contextmanager
+def redirected(descriptor: int, to: int) -> Iterator[None]:
+    """Processes that start in this block keep the redirection."""
+    original = os.dup(descriptor)
+    os.dup2(to, descriptor)
+    try:
+        yield
+    finally:
+        os.dup2(original, descriptor)
+        os.close(original)
+
+
+class Terminal:
+    """Standard error, for all that is not the result, and standard input, for answers."""
+
+    def __init__(self) -> None:
+        # A descriptor of its own, since `relaying_children` borrows the usual one.
+        stream = os.fdopen(os.dup(2), "w", encoding=sys.stderr.encoding, errors="backslashreplace")
+        self.console = Console(file=stream, markup=False, emoji=False, highlight=False)
+        self.can_ask = os.isatty(0) and stream.isatty()
+        self._typing: Future[bytes] | None = None
+        self._relay: threading.Thread | None = None
+        logging.basicConfig(handlers=[_LogHandler(self)], format="%(message)s")
+
+    def say(self, *parts: str | tuple[str, str], end: str = "\n") -> None:
+        """Each part is a text, or a text and its style."""
+        texts = (styled(part) if isinstance(part, str) else styled(*part) for part in parts)
+        self.console.print(Text.assemble(*texts), end=end, soft_wrap=True)
+
+    async def ask(self, *prompt: str | tuple[str, str]) -> str:
+        """A typed line. Ctrl+D raises EOFError."""
+        self.say(*prompt, end="")
+        if self._typing is None or self._typing.done():  # or else a withdrawn question has left its read waiting
+            typing = self._typing = Future()
+            typing.set_running_or_notify_cancel()
+            threading.Thread(target=lambda: typing.set_result(os.read(0, MAX_LINE_BYTES)), daemon=True).start()
+        line = b""
+        try:
+            line = await asyncio.wrap_future(self._typing)
+        finally:
+            if not line.endswith(b"\n"):
+                self.say()
+        if not line:
+            raise EOFError
+        return line.decode(sys.stdin.encoding, "replace").rstrip("\r\n")
+
+    @contextmanager
+    def relaying_children(self) -> Iterator[None]:
+        """What a process that starts in this block writes to standard error is shown as text, above any bar."""
+        source, sink = os.pipe()
+        self._relay = threading.Thread(target=self._show_lines, args=[source], daemon=True)
+        self._relay.start()
+        with open(sink, "wb"), redirected(2, to=sink):
+            yield
+
+    def finish_relay(self) -> None:
+        if self._relay:
+            self._relay.join(timeout=1)
+
+    def _show_lines(self, source: int) -> None:
+        with open(source, encoding="utf-8", errors="replace") as lines:
+            while line := lines.readline(MAX_LINE_BYTES):
+                self.say((line.rstrip("\n"), "dim"))
+
+
+class _LogHandler(logging.Handler):
+    def __init__(self, terminal: Terminal) -> None:
+        super().__init__()
+        self._terminal = terminal
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._terminal.say((self.format(record), "yellow"))

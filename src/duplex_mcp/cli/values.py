@@ -1,0 +1,109 @@
+"""From typed text to the JSON value that a schema asks for."""
+
+import difflib
+import json
+import math
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from duplex_mcp.cli.terminal import failure
+from duplex_mcp.protocol.jsonrpc import JSONObject
+from duplex_mcp.stubs.schemas import Schemas, choices_of, json_type, types_of
+
+_BOOLEANS = dict.fromkeys(("true", "yes", "y", "on", "1"), True) | dict.fromkeys(
+    ("false", "no", "n", "off", "0"), False
+)
+_WORDS = {
+    "integer": "an integer",
+    "number": "a number",
+    "boolean": "true or false",
+    "object": "a JSON object",
+    "array": "a JSON array",
+}
+
+
+def read_arguments(words: Sequence[str], tool: str, schema: JSONObject) -> JSONObject:
+    """The arguments that `name=value` words stand for."""
+    texts: dict[str, list[str]] = {}
+    for word in words:
+        name, equals, text = word.partition("=")
+        if not equals:
+            raise failure(f"Arguments are written name=value, not {word!r}")
+        texts.setdefault(name, []).append(text)
+
+    schemas = Schemas(schema)
+    shape = schemas.shape(schema)
+    if not shape.is_open and (unknown := [name for name in texts if name not in shape.properties]):
+        raise failure(f"{tool} has no argument {unknown[0]!r}. {suggest(unknown[0], shape.properties)}")
+    if missing := [name for name in shape.properties if name in shape.required and name not in texts]:
+        raise failure(f"{tool} needs {' '.join(f'{name}=...' for name in missing)}")
+
+    arguments = {}
+    for name, given in texts.items():
+        try:
+            arguments[name] = _read_all(given, shape.properties.get(name, shape.others), schemas)
+        except ValueError as error:
+            raise failure(f"{name} {error}") from None
+    return arguments
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    known = list(known)
+    if close := difflib.get_close_matches(name, known, n=1):
+        return f"Did you mean {close[0]!r}?"
+    return f"It has {', '.join(known):.500}." if known else "It has none."
+
+
+def _read_all(texts: Sequence[str], schema: object, schemas: Schemas) -> Any:
+    """A list is one JSON array, or its items with the name repeated."""
+    options = schemas.alternatives(schema)
+    items = [option.get("items") for option in options if "array" in types_of(option)]
+    if len(texts) == 1:
+        try:
+            return read_value(texts[0], options)
+        except ValueError:
+            if not items or texts[0].lstrip().startswith("["):
+                raise
+    if not items:
+        raise ValueError("is given twice, and is not a list")
+    return [read_value(text, schemas.alternatives(items[0])) for text in texts]
+
+
+def read_value(text: str, options: Sequence[JSONObject]) -> Any:
+    """The value of one of these schemas that the text spells. A string is the last resort, and is kept as typed."""
+    choices = [choice for option in options for choice in choices_of(option) or ()]
+    if text in choices:
+        return text
+    free = [option for option in options if choices_of(option) is None]
+    kinds = {kind for option in free for kind in types_of(option)}
+    takes_any = not options or any(not types_of(option) for option in free)
+
+    readings = []
+    with suppress(ValueError, RecursionError):
+        readings.append(json.loads(text, parse_float=_finite, parse_constant=_finite))
+    if not takes_any and "string" not in kinds:  # then "007", ".5" and "yes" can mean nothing else
+        for read in (int, _finite, _whole, lambda text: _BOOLEANS[text.strip().lower()]):
+            with suppress(ValueError, KeyError):
+                readings.append(read(text))
+    for value in readings:
+        kind = json_type(value)
+        is_choice = any(value == choice and kind == json_type(choice) for choice in choices)
+        if is_choice or takes_any or kind in kinds - {"string"} or (kind == "integer" and "number" in kinds):
+            return value
+    if takes_any or "string" in kinds:
+        return text
+    expected = [_WORDS.get(kind, kind) for kind in sorted(kinds)] + [json.dumps(choice) for choice in choices]
+    raise ValueError(f"must be {' or '.join(expected):.500}, not {text!r:.100}")
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(text)
+    return number
+
+
+def _whole(text: str) -> int:
+    if not (number := _finite(text)).is_integer():
+        raise ValueError(text)
+    return int(number)
