@@ -27,6 +27,7 @@ from duplex_mcp_types import (
 )
 from duplex_mcp_types.base import Model, to_wire
 from duplex_mcp_types.matrix import METHODS
+from duplex_mcp_types.tasks import EXTENSION as TASKS
 
 MAX_SERVER_REQUESTS = 1000
 
@@ -64,6 +65,7 @@ class Callbacks:
         roots: Roots | None,
         url_elicitation: bool,
         sampling_tools: bool,
+        tasks: bool,
         capabilities: ClientCapabilities | Mapping[str, object] | None,
     ) -> None:
         if url_elicitation and not on_elicit:
@@ -83,8 +85,14 @@ class Callbacks:
         if roots is not None:
             self._declared["roots"] = {"listChanged": True}
             self._answerers["roots/list"] = "roots", lambda params: _list_roots(roots)
+        if tasks:
+            self._declared["extensions"] = {TASKS: {}}
         for name, settings in to_wire(capabilities or {}).items():
             self._declared[name] = self._declared.get(name, {}) | settings
+
+    @property
+    def declares_tasks(self) -> bool:
+        return TASKS in self._declared.get("extensions", ())
 
     def capabilities(self, revision: str) -> JSONObject:
         return project(self._declared, ClientCapabilities, revision)
@@ -107,8 +115,7 @@ class Callbacks:
 
     async def answer_all(self, requests: Mapping[str, JSONObject], revision: str) -> JSONObject:
         """Answer one round of input requests together. The first failure cancels the rest."""
-        if len(requests) > MAX_SERVER_REQUESTS:
-            raise MCPError(LIMIT_EXCEEDED, f"The server asks for more than {MAX_SERVER_REQUESTS} inputs at once")
+        check_input_count(requests)
         tasks = [
             asyncio.create_task(self.answer(request["method"], request.get("params") or {}, revision))
             for request in requests.values()
@@ -120,6 +127,11 @@ class Callbacks:
                 task.cancel()
             await asyncio.wait(tasks)
             raise
+
+
+def check_input_count(requests: Mapping[str, JSONObject]) -> None:
+    if len(requests) > MAX_SERVER_REQUESTS:
+        raise MCPError(LIMIT_EXCEEDED, f"The server asks for more than {MAX_SERVER_REQUESTS} inputs at once")
 
 
 async def _pong(params: object) -> EmptyResult:

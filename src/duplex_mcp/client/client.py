@@ -17,7 +17,8 @@ from duplex_mcp.client.negotiation import negotiate
 from duplex_mcp.client.reading import read
 from duplex_mcp.client.requests import pages, perform
 from duplex_mcp.client.targets import Destination, Target
-from duplex_mcp.client.timing import Deadline
+from duplex_mcp.client.tasks import TaskFollower
+from duplex_mcp.client.timing import Deadline, paused
 from duplex_mcp.client.watch import Change, Watches
 from duplex_mcp.limits import MIB
 from duplex_mcp.protocol.capabilities import require
@@ -58,6 +59,7 @@ class Client(ClientMethods):
         on_notification: Hears the method and params of each notification that no other callback takes.
         url_elicitation: Declares that `on_elicit` also takes requests to open a URL.
         sampling_tools: Declares that `on_sample` can offer tools to the model.
+        tasks: Lets a stateless server run a tool call as a task, which `call_tool` follows to its result.
         capabilities: More to declare, such as `experimental` or `extensions`.
         log_level: The least severe level to ask for. With `on_log`, the default is info.
         auth: A bearer token, or a source of credentials.
@@ -66,7 +68,7 @@ class Client(ClientMethods):
         cwd: A command's working directory.
         name: What the client calls itself.
         version: The version that goes with `name`. By default, this package's.
-        timeout: Seconds for a request, without the time spent in callbacks.
+        timeout: Seconds for a request, without the time spent in callbacks. For a task, seconds for each poll.
         reconnect_timeout: Seconds for which an HTTP server may be unreachable before calls fail.
         max_message_bytes: The largest message to take from the server.
     """
@@ -83,6 +85,7 @@ class Client(ClientMethods):
         on_notification: NotificationCallback | None = None,
         url_elicitation: bool = False,
         sampling_tools: bool = False,
+        tasks: bool = True,
         capabilities: ClientCapabilities | Mapping[str, object] | None = None,
         log_level: LoggingLevel | LoggingLevelName | None = None,
         auth: Auth | str | None = None,
@@ -114,12 +117,14 @@ class Client(ClientMethods):
             roots=roots,
             url_elicitation=url_elicitation,
             sampling_tools=sampling_tools,
+            tasks=tasks,
             capabilities=capabilities,
         )
         self._new_exchange = partial(
             Exchange, callbacks, on_log=on_log, on_notification=on_notification, timeout=timeout
         )
         self._pinned = revision
+        self._follows_tasks = tasks
         self._info = Implementation(name=name, version=version or metadata.version("duplex-mcp"))
         self._log_level = LoggingLevel(log_level or "info").value if log_level or on_log else None
         self._stack: AsyncExitStack | None = None
@@ -257,6 +262,10 @@ class Client(ClientMethods):
         try:
             async with deadline:
                 answer = await perform(connection, method, params, on_progress)
+                if self._follows_tasks and connection.is_stateless and answer.get("resultType") == "task":
+                    # A task is meant to be long, so only a timeout given for this very call ends it.
+                    with paused([deadline] if timeout is None else []):
+                        answer = await TaskFollower(connection, answer, on_progress).follow()
         except MCPError:
             await connection.exchange.notices.delivered(deadline)
             raise

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+from duplex_mcp.client.background import logger
 from duplex_mcp.client.exchange import Exchange
 from duplex_mcp.client.mirror import Mirror
 from duplex_mcp.client.reading import read
-from duplex_mcp.client.tasks import logger
 from duplex_mcp.client.timing import Deadline, backoff, current_deadline
 from duplex_mcp.client.transports.base import Call, SessionLostError, may_pass
 from duplex_mcp.protocol.capabilities import supports
@@ -156,7 +156,7 @@ class Connection:
         if session == self._session and not self.exchange.ended.done():
             self._lost_session = session
             if not self._keeper or self._keeper.done():
-                self._keeper = self.exchange.tasks.spawn(self._keep_session())
+                self._keeper = self.exchange.background.spawn(self._keep_session())
 
     async def _keep_session(self) -> None:
         """A client that only listens makes no request that would open a new session."""

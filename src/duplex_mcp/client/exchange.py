@@ -1,15 +1,15 @@
 """JSON-RPC over a transport: matches answers to calls, and hands the server's own messages to the callbacks."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias
 
+from duplex_mcp.client.background import Background, logger
 from duplex_mcp.client.callbacks import MAX_SERVER_REQUESTS, CallbackError, Callbacks
 from duplex_mcp.client.notices import Notices
 from duplex_mcp.client.reading import read
-from duplex_mcp.client.tasks import Tasks, logger
 from duplex_mcp.client.timing import Deadline, paused
 from duplex_mcp.client.transports.base import Call, SessionLostError, Transport
 from duplex_mcp.protocol import jsonrpc
@@ -45,11 +45,13 @@ class Exchange:
         self.timeout = timeout
         self.revision: str = REVISIONS[-1]
         self.ended: asyncio.Future[MCPError] = asyncio.get_running_loop().create_future()
-        self.tasks = Tasks()
-        self.notices = Notices(self.tasks)
+        self.background = Background()
+        self.notices = Notices(self.background)
+        self.farewells: dict[object, Call] = {}
+        """Requests that cancel work which no open request stands for, by the owner of that work."""
         self._on_log = on_log
         self._on_notification = on_notification
-        self._cancellations = Tasks()
+        self._cancellations = Background()
         self._pending: dict[RequestId, Call] = {}
         self._by_token: dict[RequestId, Call] = {}
         self._answering: dict[RequestId, tuple[asyncio.Task[None], Call | None]] = {}
@@ -91,12 +93,18 @@ class Exchange:
     async def close(self) -> None:
         for call in self._pending.values():
             self._abandon(call, tell_server=True)
+        for owner in list(self.farewells):
+            self.send_farewell(owner)
         self.disconnected(ConnectionClosedError("The client is closed"), for_good=True)
         try:
             await self._cancellations.close(CANCEL_GRACE)
-            await self.tasks.close()
+            await self.background.close()
         finally:
             await self.transport.close()
+
+    def send_farewell(self, owner: object) -> None:
+        if (call := self.farewells.pop(owner, None)) and not self.ended.done():
+            self._cancellations.spawn(self._send_cancellation(call.encode(), call.headers))
 
     def disconnected(self, error: MCPError, *, for_good: bool = False) -> None:
         if for_good and not self.ended.done():
@@ -186,7 +194,7 @@ class Exchange:
             refusal = MCPError(LIMIT_EXCEEDED, f"The client is already answering {MAX_SERVER_REQUESTS} requests")
             await self._respond(request, refusal)
         elif request.id not in self._answering:
-            task = self.tasks.spawn(self._answer(request, self._concerned(stream_of)))
+            task = self.background.spawn(self._answer(request, self._concerned(stream_of)))
             self._answering[request.id] = task, stream_of
 
     async def _answer(self, request: Request, calls: Sequence[Call]) -> None:
@@ -218,13 +226,13 @@ class Exchange:
                 del self._answering[id]
         # A stateless HTTP request is cancelled by closing its stream, and a handshake may not be cancelled.
         if tell_server and not call.headers and call.method not in ("initialize", "server/discover"):
-            self._cancellations.spawn(self._send_cancellation(call))
+            notification = jsonrpc.encode_notification("notifications/cancelled", {"requestId": call.id})
+            self._cancellations.spawn(self._send_cancellation(notification))
 
-    async def _send_cancellation(self, call: Call) -> None:
-        notification = jsonrpc.encode_notification("notifications/cancelled", {"requestId": call.id})
+    async def _send_cancellation(self, message: bytes, headers: Mapping[str, str] | None = None) -> None:
         with suppress(MCPError):
             async with Deadline(self.timeout, "a cancellation"):
-                await self.transport.send(notification, repeatable=True)
+                await self.transport.send(message, repeatable=True, headers=headers)
 
 
 def _has_array_params(item: object) -> bool:

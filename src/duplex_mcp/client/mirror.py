@@ -1,6 +1,6 @@
 """The HTTP headers in which a stateless request repeats parts of its body."""
 
-from duplex_mcp.client.tasks import logger
+from duplex_mcp.client.background import logger
 from duplex_mcp.protocol import headers
 from duplex_mcp.protocol.jsonrpc import JSONObject
 from duplex_mcp_types.matrix import find_method

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from weakref import WeakSet
 
+from duplex_mcp.client.background import Background, logger
 from duplex_mcp.client.callbacks import resolve
-from duplex_mcp.client.tasks import Tasks, logger
 from duplex_mcp.client.timing import Deadline, paused
 
 MAX_BACKLOG = 10_000
@@ -17,8 +17,8 @@ _in_callback = ContextVar("in_callback", default=False)
 
 
 class Notices:
-    def __init__(self, tasks: Tasks) -> None:
-        self._tasks = tasks
+    def __init__(self, background: Background) -> None:
+        self._background = background
         self._backlog: deque[tuple[Callable[[], object], Sequence[Deadline | None]]] = deque()
         self._concerned = WeakSet[Deadline]()
         self._worker: asyncio.Task[None] | None = None
@@ -28,7 +28,7 @@ class Notices:
         self._backlog.append((deliver, deadlines))
         self._concerned.update(filter(None, deadlines))
         if not self._worker:
-            self._worker = self._tasks.spawn(self._work())
+            self._worker = self._background.spawn(self._work())
         elif len(self._backlog) > MAX_BACKLOG:
             await self._catch_up()
 

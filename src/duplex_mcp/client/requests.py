@@ -1,4 +1,4 @@
-"""One request of the user's, from its params to its final result, over as many rounds as that takes."""
+"""One request of the user's, from its params to its result or its task, over as many rounds as that takes."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -79,6 +79,8 @@ async def _complete(
         result = await _round(connection, method, params | inputs, on_progress)
         match result.get("resultType"):
             case None | "complete":
+                return result
+            case "task" if method == "tools/call" and connection.exchange.callbacks.declares_tasks:
                 return result
             case "input_required":
                 inputs = await _gather_inputs(connection, result)

@@ -1,42 +1,118 @@
-"""The client's background work."""
+"""The tasks extension: polling a task until it ends, and answering its questions meanwhile."""
 
 import asyncio
-import logging
-from collections.abc import Coroutine
-from contextvars import copy_context
+from functools import partial
 
-from duplex_mcp.client.timing import current_deadline
+from duplex_mcp.client.callbacks import check_input_count
+from duplex_mcp.client.connection import Connection
+from duplex_mcp.client.reading import read
+from duplex_mcp.client.timing import Deadline, backoff, current_deadline, paused
+from duplex_mcp.client.transports.base import may_pass
+from duplex_mcp.protocol.errors import CALL_LOST, INVALID_PARAMS, MCPError, error_from_wire
+from duplex_mcp.protocol.jsonrpc import JSONObject
+from duplex_mcp_types import ProgressNotificationParams
+from duplex_mcp_types.methods import ProgressCallback
+from duplex_mcp_types.tasks import CreateTaskResult, GetTaskResult
 
-logger = logging.getLogger("duplex_mcp.client")
+MIN_POLL_MS = 50
+DEFAULT_POLL_MS = 1000
+MAX_POLL_MS = 30_000
+
+_RUNNING = ("working", "input_required")
 
 
-class Tasks:
-    """Tasks that end together. Unlike a TaskGroup, one that fails is logged and disturbs nothing else."""
+class TaskFollower:
+    def __init__(self, connection: Connection, handle: JSONObject, on_progress: ProgressCallback | None) -> None:
+        self._connection = connection
+        self._exchange = connection.exchange
+        self._on_progress = on_progress
+        self._handle = read(CreateTaskResult.from_wire, handle, "task")
+        self._id = self._handle.task_id
+        self._asked: set[str] = set()
+        self._answering: dict[str, asyncio.Task[None]] = {}
+        self._message: str | None = None
+        self._steps = 0
 
-    def __init__(self) -> None:
-        self._running: set[asyncio.Task[None]] = set()
-
-    def spawn(self, work: Coroutine[object, object, None]) -> asyncio.Task[None]:
-        context = copy_context()
-        context.run(current_deadline.set, None)
-        task = asyncio.create_task(work, context=context)
-        self._running.add(task)
-        task.add_done_callback(self._finished)
-        return task
-
-    async def close(self, grace: float = 0) -> None:
-        others = self._running - {asyncio.current_task()}
-        if not others:
-            return
+    async def follow(self) -> JSONObject:
+        """The task's result. A task that is left before its end, for whatever reason, is cancelled."""
+        task: CreateTaskResult | GetTaskResult = self._handle
+        self._exchange.farewells[self] = self._connection.new_call("tasks/cancel", {"taskId": self._id})
         try:
-            # Even with no grace, a task gets its first turn, so that its own clean-up runs.
-            await asyncio.wait(others, timeout=grace)
+            while True:
+                await self._report(task.status_message)
+                if task is not self._handle or task.status == "working":  # a handle has no result or questions
+                    await self._wait(task.poll_interval_ms)
+                state = await self._send("tasks/get", {})
+                task = read(GetTaskResult.from_wire, state, "tasks/get result")
+                if task.status not in _RUNNING:
+                    self._exchange.farewells.pop(self, None)
+                    return _outcome(task)
+                self._take_questions(state.get("inputRequests") or {})
         finally:
-            for task in others:
-                task.cancel()
-        await asyncio.wait(others)
+            self._exchange.send_farewell(self)
+            for answering in self._answering.values():
+                answering.cancel()
+            await asyncio.gather(*self._answering.values(), return_exceptions=True)
 
-    def _finished(self, task: asyncio.Task[None]) -> None:
-        self._running.discard(task)
-        if not task.cancelled() and (error := task.exception()):
-            logger.error("The client's background work failed", exc_info=error)
+    async def _report(self, message: str | None) -> None:
+        if self._on_progress and message and message != self._message:
+            self._message, self._steps = message, self._steps + 1
+            step = ProgressNotificationParams(progress_token=self._id, progress=self._steps, message=message)
+            await self._exchange.notices.post(partial(self._on_progress, step), [current_deadline.get()])
+
+    async def _wait(self, interval_ms: int | None) -> None:
+        """Until the next poll is due, or an answer has been sent. Raises what a callback raised."""
+        interval_ms = min(max(DEFAULT_POLL_MS if interval_ms is None else interval_ms, MIN_POLL_MS), MAX_POLL_MS)
+        events: list[asyncio.Future[None] | asyncio.Future[MCPError]] = [*self._answering.values()]
+        await asyncio.wait(
+            [*events, self._exchange.ended], timeout=interval_ms / 1000, return_when=asyncio.FIRST_COMPLETED
+        )
+        for key, answering in list(self._answering.items()):
+            if answering.done() and not self._answering.pop(key).cancelled():
+                answering.result()
+
+    def _take_questions(self, requests: dict[str, JSONObject]) -> None:
+        check_input_count(requests)
+        for key, answering in self._answering.items():
+            if key not in requests and not answering.cancelling():  # the server has stopped waiting for it
+                answering.cancel()
+        for key, request in requests.items():
+            if key not in self._asked:
+                self._asked.add(key)
+                self._answering[key] = asyncio.create_task(self._answer(key, request))
+
+    async def _answer(self, key: str, request: JSONObject) -> None:
+        method, params = request["method"], request.get("params") or {}
+        with paused():
+            await self._exchange.notices.delivered(current_deadline.get())
+            answer = await self._exchange.callbacks.answer(method, params, self._connection.revision)
+        await self._send("tasks/update", {"inputResponses": {key: answer}})
+
+    async def _send(self, method: str, params: JSONObject) -> JSONObject:
+        """Both methods are harmless to repeat, so they are tried for as long as one request may take."""
+        waits = backoff()
+        async with Deadline(self._exchange.timeout, method):
+            while True:
+                try:
+                    return await self._connection.request(method, {"taskId": self._id, **params})
+                except MCPError as error:
+                    if self._exchange.ended.done() or not _is_passing(error):
+                        raise
+                await asyncio.sleep(next(waits))
+
+
+def _is_passing(error: MCPError) -> bool:
+    """A lost call is here only the poll, which a worker's shutdown cut short. A server may also slow polls down."""
+    return may_pass(error) or error.code == CALL_LOST or error.data == {"status": 429}
+
+
+def _outcome(task: GetTaskResult) -> JSONObject:
+    if task.status == "completed" and task.result is not None:
+        return task.result
+    if task.status == "failed" and task.error:
+        raise error_from_wire(task.error.to_wire())
+    if task.status == "cancelled":
+        reason = f": {task.status_message:.200}" if task.status_message else ""
+        raise MCPError(CALL_LOST, f"The task was cancelled on the server{reason}")
+    lacking = "a result" if task.status == "completed" else "an error"
+    raise MCPError(INVALID_PARAMS, f"The server sent a {task.status} task without {lacking}")

@@ -151,7 +151,7 @@ class Watches:
         exchange = self._connection.exchange
         started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         async with Deadline(exchange.timeout, "subscriptions/listen") as deadline:
-            listener = exchange.tasks.spawn(self._listen(watch, started, deadline))
+            listener = exchange.background.spawn(self._listen(watch, started, deadline))
             try:
                 await asyncio.wait([started, listener], return_when=asyncio.FIRST_COMPLETED)
                 if not started.done():

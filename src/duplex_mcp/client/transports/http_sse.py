@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import aiohttp
 from yarl import URL
 
-from duplex_mcp.client.tasks import Tasks
+from duplex_mcp.client.background import Background
 from duplex_mcp.client.transports.base import Inbox, SessionLostError, Transport
 from duplex_mcp.client.transports.http import HTTP
 from duplex_mcp.protocol import sse
@@ -18,7 +18,7 @@ class HTTPSSETransport(Transport):
     def __init__(self, http: HTTP, inbox: Inbox) -> None:
         self._http = http
         self._inbox = inbox
-        self._tasks = Tasks()
+        self._background = Background()
         self._endpoint: URL | None = None
         self._headers = {"Content-Type": "application/json"}
 
@@ -35,7 +35,7 @@ class HTTPSSETransport(Transport):
                     if event.name == sse.ENDPOINT_EVENT:
                         reference = event.data.decode(errors="replace").strip()
                         self._endpoint = self._http.resolve(reference, base=response.url, what="an endpoint event")
-                        self._tasks.spawn(self._relay(response, parser, events))
+                        self._background.spawn(self._relay(response, parser, events))
                         return
             raise ConnectionClosedError(f"{self._http.name} opened no HTTP+SSE stream: {refusal or 'no endpoint came'}")
         except BaseException:
@@ -55,7 +55,7 @@ class HTTPSSETransport(Transport):
 
     async def close(self) -> None:
         self._endpoint = None
-        await self._tasks.close()
+        await self._background.close()
 
     async def _relay(self, response: aiohttp.ClientResponse, parser: SSEParser, first: list[Event]) -> None:
         events: list[Event] | None = first

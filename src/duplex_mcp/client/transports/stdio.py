@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import cast
 
-from duplex_mcp.client.tasks import Tasks
+from duplex_mcp.client.background import Background
 from duplex_mcp.client.transports.base import Inbox, Transport, too_large
 from duplex_mcp.protocol.errors import ConnectionClosedError, MCPError
 
@@ -56,7 +56,7 @@ class StdioTransport(Transport):
         self._env = {**os.environ, **(env or {})}
         self._cwd = cwd
         self._max_bytes = max_bytes
-        self._tasks = Tasks()
+        self._background = Background()
         self._process: asyncio.SubprocessTransport | None = None
         self._watchdog: subprocess.Popen[bytes] | None = None
 
@@ -83,7 +83,7 @@ class StdioTransport(Transport):
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
             )
-        self._tasks.spawn(self._supervise(process, self._tasks.spawn(self._read())))
+        self._background.spawn(self._supervise(process, self._background.spawn(self._read())))
 
     async def send(self, data: bytes, *, repeatable: bool = False, headers: Mapping[str, str] | None = None) -> None:
         if not self._input.is_closing():
@@ -94,7 +94,7 @@ class StdioTransport(Transport):
             await self._stop()
         finally:
             self._kill()
-            await self._tasks.close(EXIT_GRACE)
+            await self._background.close(EXIT_GRACE)
 
     async def _read(self) -> None:
         try:
@@ -110,7 +110,7 @@ class StdioTransport(Transport):
 
     def _disconnect(self, error: MCPError) -> None:
         self._inbox.disconnected(error, for_good=True)
-        self._tasks.spawn(self._stop())
+        self._background.spawn(self._stop())
 
     async def _supervise(self, process: asyncio.SubprocessTransport, reader: asyncio.Task[None]) -> None:
         try:

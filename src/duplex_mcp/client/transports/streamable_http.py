@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import aiohttp
 
-from duplex_mcp.client.tasks import Tasks, logger
+from duplex_mcp.client.background import Background, logger
 from duplex_mcp.client.timing import backoff
 from duplex_mcp.client.transports.base import Call, Inbox, SessionLostError, Transport
 from duplex_mcp.client.transports.http import HTTP
@@ -27,7 +27,7 @@ class StreamableHTTPTransport(Transport):
     def __init__(self, http: HTTP, inbox: Inbox) -> None:
         self._http = http
         self._inbox = inbox
-        self._tasks = Tasks()
+        self._background = Background()
         self._session: dict[str, str] = {}
         """The headers of the current session. A new session gets a new dict, so a stream stays with its own."""
         self._listener: asyncio.Task[None] | None = None
@@ -69,13 +69,13 @@ class StreamableHTTPTransport(Transport):
 
     async def listen(self) -> None:
         tried = asyncio.Event()
-        self._listener = self._tasks.spawn(self._listen(self._session, tried))
+        self._listener = self._background.spawn(self._listen(self._session, tried))
         # A server without a buffer drops what it sends before this stream is open. Some hold the headers back.
         with suppress(TimeoutError):
             await asyncio.wait_for(tried.wait(), STREAM_GRACE)
 
     async def close(self) -> None:
-        await self._tasks.close()
+        await self._background.close()
         if SESSION_ID in self._session:
             await self._http.delete(self._session, STREAM_GRACE)
 
@@ -125,7 +125,7 @@ class StreamableHTTPTransport(Transport):
             response.close()
             raise
         if call and call.outcome is not None and not response.content.is_eof():
-            self._tasks.spawn(_await_end(response))
+            self._background.spawn(_await_end(response))
         else:
             response.release()
 
