@@ -5,6 +5,7 @@ from collections import deque
 from duplex_mcp.backends.base import Batch, Event, Kind, Wake
 from duplex_mcp.backends.buffer import BATCH_BYTES, BATCH_EVENTS, Unsent, overflow, shed
 from duplex_mcp.limits import Limits
+from duplex_mcp.telemetry import count_dropped
 
 
 class EventLog:
@@ -127,6 +128,7 @@ class EventLog:
         self._unsent = [entry for index, entry in enumerate(self._unsent) if index not in removed]
         self.size = sum(len(event.data) for _, event in self._unsent)
         self._missed += len(dropped)
+        count_dropped(len(dropped))
         if dropped and self._on_drop:
             self._on_drop()
         if newest.kind is Kind.REQUEST and (refusal := overflow(len(self._unsent), self.size, limits)):

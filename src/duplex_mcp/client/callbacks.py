@@ -8,6 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from pydantic import BaseModel
 
+from duplex_mcp import telemetry
 from duplex_mcp.client.reading import read
 from duplex_mcp.protocol.capabilities import require
 from duplex_mcp.protocol.errors import INTERNAL_ERROR, LIMIT_EXCEEDED, METHOD_NOT_FOUND, MCPError
@@ -98,6 +99,12 @@ class Callbacks:
         return project(self._declared, ClientCapabilities, revision)
 
     async def answer(self, method: str, params: JSONObject, revision: str) -> JSONObject:
+        if (otel := telemetry.active()) and method in self._answerers:
+            with otel.receiving(method, params, {"mcp.protocol.version": revision}):
+                return await self._answer(method, params, revision)
+        return await self._answer(method, params, revision)
+
+    async def _answer(self, method: str, params: JSONObject, revision: str) -> JSONObject:
         # Servers send includeContext undeclared, and the specification lets a client ignore it.
         gated = {key: value for key, value in params.items() if key != "includeContext"}
         require(method, gated, sender="server", revision=revision, capabilities=self._declared)

@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar, overload
 
 from pydantic import BaseModel
 
+from duplex_mcp import telemetry
 from duplex_mcp.client.auth import Auth, BearerToken
 from duplex_mcp.client.callbacks import Callbacks, ElicitCallback, Roots, SampleCallback
 from duplex_mcp.client.connection import Connection
@@ -19,6 +20,7 @@ from duplex_mcp.client.requests import pages, perform
 from duplex_mcp.client.targets import Destination, Target
 from duplex_mcp.client.tasks import TaskFollower
 from duplex_mcp.client.timing import Deadline, paused
+from duplex_mcp.client.tracing import Tracing
 from duplex_mcp.client.watch import Change, Watches
 from duplex_mcp.limits import MIB
 from duplex_mcp.protocol.capabilities import require
@@ -121,7 +123,7 @@ class Client(ClientMethods):
             capabilities=capabilities,
         )
         self._new_exchange = partial(
-            Exchange, callbacks, on_log=on_log, on_notification=on_notification, timeout=timeout
+            Exchange, callbacks, Tracing(target), on_log=on_log, on_notification=on_notification, timeout=timeout
         )
         self._pinned = revision
         self._follows_tasks = tasks
@@ -258,6 +260,19 @@ class Client(ClientMethods):
         on_progress: ProgressCallback | None,
     ) -> R:
         connection = self._connected
+        work = self._answer_to(method, params, timeout, on_progress)
+        if otel := telemetry.active():
+            work = connection.exchange.tracing.request(otel, connection.revision, method, params, work)
+        answer = await work
+        if issubclass(result, Model):
+            return read(result.from_wire, answer, f"{method} result")
+        own_fields = {key: value for key, value in answer.items() if key not in ("resultType", "_meta")}
+        return read(result.model_validate, own_fields, f"{method} result")
+
+    async def _answer_to(
+        self, method: str, params: JSONObject, timeout: float | None, on_progress: ProgressCallback | None
+    ) -> JSONObject:
+        connection = self._connected
         deadline = Deadline(connection.exchange.timeout if timeout is None else timeout, method)
         try:
             async with deadline:
@@ -270,10 +285,7 @@ class Client(ClientMethods):
             await connection.exchange.notices.delivered(deadline)
             raise
         await connection.exchange.notices.delivered(deadline)
-        if issubclass(result, Model):
-            return read(result.from_wire, answer, f"{method} result")
-        own_fields = {key: value for key, value in answer.items() if key not in ("resultType", "_meta")}
-        return read(result.model_validate, own_fields, f"{method} result")
+        return answer
 
     async def _notify(self, method: str, params: JSONObject) -> None:
         connection = self._connected

@@ -127,6 +127,7 @@ class Connection:
         self.use_revision(server.protocol_version)
         self.server_info, self.instructions = server.server_info, server.instructions
         self.capabilities = result["capabilities"]
+        self.exchange.tracing.session_began(self.revision)
         transport = self.exchange.transport
         transport.use_revision(self.revision)
         await transport.send(encode_notification("notifications/initialized"), repeatable=True)

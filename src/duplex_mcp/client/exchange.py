@@ -6,11 +6,13 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias
 
+from duplex_mcp import telemetry
 from duplex_mcp.client.background import Background, logger
 from duplex_mcp.client.callbacks import MAX_SERVER_REQUESTS, CallbackError, Callbacks
 from duplex_mcp.client.notices import Notices
 from duplex_mcp.client.reading import read
 from duplex_mcp.client.timing import Deadline, paused
+from duplex_mcp.client.tracing import Tracing
 from duplex_mcp.client.transports.base import Call, SessionLostError, Transport
 from duplex_mcp.protocol import jsonrpc
 from duplex_mcp.protocol.errors import LIMIT_EXCEEDED, ConnectionClosedError, MCPError
@@ -36,12 +38,14 @@ class Exchange:
     def __init__(
         self,
         callbacks: Callbacks,
+        tracing: Tracing,
         *,
         on_log: LogCallback | None,
         on_notification: NotificationCallback | None,
         timeout: float,
     ) -> None:
         self.callbacks = callbacks
+        self.tracing = tracing
         self.timeout = timeout
         self.revision: str = REVISIONS[-1]
         self.ended: asyncio.Future[MCPError] = asyncio.get_running_loop().create_future()
@@ -58,6 +62,11 @@ class Exchange:
 
     async def run(self, call: Call) -> JSONObject | MCPError:
         """The server's answer. Only what goes wrong on this side is raised."""
+        if otel := telemetry.active():
+            return await self.tracing.call(otel, self.revision, self.transport.session_id, call, self._run)
+        return await self._run(call)
+
+    async def _run(self, call: Call) -> JSONObject | MCPError:
         self.check_open()
         token = call.params["_meta"]["progressToken"] if call.on_progress else None
         self._pending[call.id] = call
@@ -93,6 +102,7 @@ class Exchange:
     async def close(self) -> None:
         for call in self._pending.values():
             self._abandon(call, tell_server=True)
+        self.tracing.session_ended()
         for owner in list(self.farewells):
             self.send_farewell(owner)
         self.disconnected(ConnectionClosedError("The client is closed"), for_good=True)

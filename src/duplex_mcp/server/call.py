@@ -44,7 +44,7 @@ class Call:
             if self._handler_task:
                 self._handler_task.cancel()
 
-    async def run(self, handler: Callable[..., Awaitable[JSONObject]], *arguments: object) -> None:
+    async def run(self, handler: Callable[..., Awaitable[JSONObject]], *arguments: object) -> Outcome:
         outcome: Outcome = None
         if not self.over:
             self._handler_task = asyncio.current_task()
@@ -62,6 +62,7 @@ class Call:
             await self.link.finish(outcome)
         finally:
             self.worker.calls.remove(self)
+        return outcome
 
     def _error_for(self, raised: BaseException) -> MCPError:
         if isinstance(raised, MCPError):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic import ValidationError
 
+from duplex_mcp import telemetry
 from duplex_mcp.backends.base import SESSION_STREAM, SessionRecord
 from duplex_mcp.protocol.capabilities import supports
 from duplex_mcp.protocol.errors import (
@@ -141,6 +142,7 @@ class Dispatcher:
                     _introduce(client, message.params)
                 route, params = self._route(exchange)
             except MCPError as error:
+                self._worker.tracing.refused(exchange, error)
                 await exchange.respond(error)
                 return
             self._permitted_tool(exchange)
@@ -168,7 +170,11 @@ class Dispatcher:
         """Take a request that describes its own client. Raises, with `reply` unused, if it was not taken."""
         exchange = Exchange(request.id, request.method, request.params, _describe(request.params), caller, reply)
         exchange.server_info = self._server_info[exchange.client.revision]
-        route, params = self._route(exchange)
+        try:
+            route, params = self._route(exchange)
+        except MCPError as error:
+            self._worker.tracing.refused(exchange, error)
+            raise
         tool = self._permitted_tool(exchange)
         history: JSONObject = {}
         if route.takes_input and (sealed := request.params.get("requestState")) is not None:
@@ -221,9 +227,13 @@ class Dispatcher:
     def _start(self, call: Call, route: Route, params: Model, *, background: bool = False) -> None:
         self._worker.calls.add(call, background=background)
         if self._worker.core.middleware:
-            self._worker.spawn(call.run(self._through_middleware, Context(call), route))
+            run = call.run(self._through_middleware, Context(call), route)
         else:
-            self._worker.spawn(call.run(route.handler, Context(call), params))
+            run = call.run(route.handler, Context(call), params)
+        if otel := telemetry.active():
+            self._worker.spawn(self._worker.tracing.call(otel, call.exchange, run))
+        else:
+            self._worker.spawn(run)
 
     async def _through_middleware(self, ctx: Context, route: Route) -> JSONObject:
         """Middleware works on copies: sealed state is bound to the original params, and list results are shared."""

@@ -33,6 +33,7 @@ class Handlers:
     async def initialize(self, ctx: Context, params: types.InitializeRequestParams) -> JSONObject:
         client = call_of(ctx).client
         await self._backend.save_session(client)
+        self._worker.tracing.session_began(client)
         return {"protocolVersion": client.revision, "serverInfo": self._core.info, **self._introduction()}
 
     async def discover(self, ctx: Context, params: object) -> JSONObject:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from pydantic import BaseModel, ValidationError
 
+from duplex_mcp import telemetry
 from duplex_mcp.backends.base import SessionRecord
 from duplex_mcp.protocol.capabilities import require, supports
 from duplex_mcp.protocol.errors import INVALID_PARAMS, MISSING_CAPABILITY, MCPError, MissingCapabilityError
@@ -102,7 +103,7 @@ class Session(SessionMethods):
             require(method, params, sender="server", revision=client.revision, capabilities=client.capabilities)
             if known:
                 params = project(params, known.params, client.revision)
-            answer = await worker.on_loop(lambda: self._via.link.ask(method, params, key=key, timeout=timeout))
+            answer = await worker.on_loop(lambda: self._ask(method, params, key, timeout))
         except MissingCapabilityError as error:
             error.code = MISSING_CAPABILITY if stateless else error.code
             raise
@@ -112,6 +113,11 @@ class Session(SessionMethods):
             raise MCPError(
                 INVALID_PARAMS, f"The client's answer to {method} is invalid:\n{describe_problems(error)}"
             ) from None
+
+    async def _ask(self, method: str, params: dict[str, Any], key: str | None, timeout: float) -> dict[str, Any]:
+        if otel := telemetry.active():
+            return await self._via.worker.tracing.ask(otel, self._via, method, params, key=key, timeout=timeout)
+        return await self._via.link.ask(method, params, key=key, timeout=timeout)
 
     async def _notify(self, method: str, params: dict[str, Any]) -> None:
         known = METHODS.get(method)

@@ -23,6 +23,7 @@ from duplex_mcp.server.links.session import PendingRequests, SessionLink, sessio
 from duplex_mcp.server.listeners import Listeners
 from duplex_mcp.server.relay import Relays
 from duplex_mcp.server.tasks import Tasks
+from duplex_mcp.server.tracing import Tracing
 from duplex_mcp.server.worker_id import new_worker_id
 
 if TYPE_CHECKING:
@@ -60,6 +61,7 @@ class Worker:
         self.listeners = Listeners(self)
         self.relays = Relays(self)
         self.tasks = Tasks(self)
+        self.tracing = Tracing(self)
         self.dispatcher = Dispatcher(self)
         self._thread = threading.get_ident()
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -84,6 +86,7 @@ class Worker:
                     await self._cancel_tasks()
         finally:
             self.suspensions.clear()
+            self.tracing.close(sessions_live_on=self.backend.shared)
             self.threads.shutdown(wait=False, cancel_futures=True)
             await self.backend.stop()
 
@@ -194,6 +197,7 @@ class Worker:
     def _end_calls_of(self, session: str) -> None:
         """A call that waits for the client learns why no answer comes. Any other is cancelled."""
         self.pending.fail(session)
+        self.tracing.session_ended(session)
         for call in self.calls.of_session(session):
             if not _is_waiting(call):
                 call.cancel(session_closed())

@@ -17,6 +17,7 @@ from duplex_mcp.backends.redis.store import CHUNK, HEARTBEAT, REFUSED, Store, di
 from duplex_mcp.backends.redis.worker import Worker
 from duplex_mcp.limits import MIB, Limits
 from duplex_mcp.protocol.errors import UNAVAILABLE, MCPError, limit_exceeded
+from duplex_mcp.telemetry import count_dropped
 
 CHUNK_BYTES = 4 * MIB  # what one chunk of a broadcast may write
 
@@ -250,7 +251,8 @@ class RedisBackend(Backend):
         unsent = [Unsent(Kind(kind), int(size), identity) for _, kind, size, identity in rows]
         merged, dropped = shed(unsent, self.limits)
         choices = [(int(rows[index][0]), unsent[index].size, int(index in dropped)) for index in merged | dropped]
-        first_loss, count, size = await self._store.run("shed", *path, json.dumps(choices), *request)
+        first_loss, count, size, lost = await self._store.run("shed", *path, json.dumps(choices), *request)
+        count_dropped(lost)
         if first_loss:
             warn_of_drops(session)
         if refusal := overflow(count, size, self.limits):

@@ -76,6 +76,10 @@ class Transport(ABC):
 
     has_request_streams = False
 
+    @property
+    def session_id(self) -> str | None:
+        return None
+
     @abstractmethod
     async def open(self) -> None:
         """Get ready for a handshake. Called again when a session was lost."""

@@ -32,6 +32,10 @@ class StreamableHTTPTransport(Transport):
         """The headers of the current session. A new session gets a new dict, so a stream stays with its own."""
         self._listener: asyncio.Task[None] | None = None
 
+    @property
+    def session_id(self) -> str | None:
+        return self._session.get(SESSION_ID)
+
     async def open(self) -> None:
         self._session = {}
         if self._listener:

@@ -63,7 +63,8 @@ class ReplayLink:
     def _stable_key(self, method: str, params: JSONObject, key: str | None) -> str:
         """Named by content, not by order: concurrent asks come in another order once some are answered."""
         if key is None:
-            digest = hashlib.sha256(json.dumps(params, sort_keys=True).encode()).hexdigest()
+            content = {name: value for name, value in params.items() if name != "_meta"}  # a trace differs each round
+            digest = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
             key = f"{METHODS[method].python_name}-{digest[:12]}"
         self._uses[key] += 1
         return key if self._uses[key] == 1 else f"{key}#{self._uses[key]}"

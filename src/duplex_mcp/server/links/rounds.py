@@ -26,6 +26,7 @@ from duplex_mcp.server.call import Call
 from duplex_mcp.server.exchange import LOG, Exchange, Outcome, missed_params
 from duplex_mcp.server.links.asks import Asks, answers_in, check_answer, input_required
 from duplex_mcp.server.links.base import no_answer
+from duplex_mcp.telemetry import count_dropped
 from duplex_mcp_types import InputRequiredResult
 from duplex_mcp_types.matrix import METHODS
 
@@ -92,6 +93,7 @@ class Suspension:
             if len(self._backlog) > self._worker.limits.buffer_messages:
                 self._backlog.popleft()
                 self._missed += 1
+                count_dropped(1)
         for request in list(self._requests):
             await request.notify(method, params)
 

@@ -179,9 +179,9 @@ function operations.survey(id, name)
 end
 
 -- Remove the [number, size, missed] that buffer.py chose, and then a request that still does not fit.
--- Returns whether this was the session's first loss, and the count and size that refused the request.
+-- Returns whether this was the session's first loss, the count and size that refused the request, and how many were lost.
 function operations.shed(id, name, choices, request, request_size)
-  local stream, reply = load_stream(id, name), {0, 0, 0}
+  local stream, reply = load_stream(id, name), {0, 0, 0, 0}
   if not stream or stream.finished == 1 then return reply end
   forget_sent(stream)
   if is_overfull(stream) then
@@ -189,6 +189,7 @@ function operations.shed(id, name, choices, request, request_size)
     for _, choice in ipairs(cjson.decode(choices)) do
       if delete_event(stream, choice[1], choice[2]) then stream.missed = stream.missed + choice[3] end
     end
+    reply[4] = stream.missed - missed
     local session = key('session:' .. id)
     if stream.missed > missed and call('EXISTS', session) == 1 then reply[1] = call('HSETNX', session, 'dropped', 1) end
     local count, size = stream.count, stream.size

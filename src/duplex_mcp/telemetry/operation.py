@@ -1,0 +1,120 @@
+"""One request as a span and a duration.
+
+Nothing that a call carries is recorded. That rules out the messages of errors too, which may quote arguments.
+"""
+
+import hashlib
+import re
+import time
+from collections.abc import Mapping
+from typing import Self, TypeAlias
+
+from opentelemetry import context, metrics, propagate, trace
+
+from duplex_mcp.protocol import errors
+from duplex_mcp.protocol.errors import ConnectionClosedError, MCPError, RequestTimeoutError
+from duplex_mcp.protocol.jsonrpc import JSONObject
+
+Attributes: TypeAlias = Mapping[str, str | int | None]
+
+MAX_TEXT = 256
+
+_TARGETS = {"tools/call": "gen_ai.tool.name", "prompts/get": "gen_ai.prompt.name"}
+_WITH_URI = ("resources/read", "resources/subscribe", "resources/unsubscribe")
+_SENDERS_FAULTS = (
+    errors.PARSE_ERROR,
+    errors.INVALID_REQUEST,
+    errors.METHOD_NOT_FOUND,
+    errors.INVALID_PARAMS,
+    errors.RESOURCE_NOT_FOUND,
+)
+_USER_OR_QUERY = re.compile(r"(?<=//)[^/?#]*@|[?#].*", re.DOTALL)
+
+
+class Operation:
+    """Inside `with`, its span is the current one. `attributes` label the duration too, so must have few values."""
+
+    def __init__(
+        self,
+        tracer: trace.Tracer,
+        kind: trace.SpanKind,
+        duration: metrics.Histogram,
+        method: str,
+        params: JSONObject,
+        attributes: Attributes,
+        parent: context.Context | None,
+    ) -> None:
+        self.method = method
+        self._kind = kind
+        self._duration = duration
+        self._parent = parent
+        self._has_id = False
+        self._labels = {"mcp.method.name": method, **{key: value for key, value in attributes.items() if value}}
+        name = method
+        if method == "tools/call":
+            self._labels["gen_ai.operation.name"] = "execute_tool"
+        if method in _TARGETS and isinstance(target := params.get("name"), str):
+            self._labels[_TARGETS[method]] = target[:MAX_TEXT]
+            name = f"{method} {target[:MAX_TEXT]}"
+        self._span = tracer.start_span(name, parent, kind, self._labels, _link_to_transport(parent))
+        if method in _WITH_URI and isinstance(uri := params.get("uri"), str):
+            self._span.set_attribute("mcp.resource.uri", _USER_OR_QUERY.sub("", uri)[:MAX_TEXT])
+        self._began = time.perf_counter()
+
+    def __enter__(self) -> Self:
+        self._token = context.attach(trace.set_span_in_context(self._span, self._parent))
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception):  # a cancellation is no failure
+            self.note(error)
+        self._duration.record(time.perf_counter() - self._began, self._labels)
+        context.detach(self._token)
+        self._span.end()
+
+    def identify(self, *, request: str | int | None = None, session: str | None = None) -> None:
+        if request is not None and not self._has_id:  # of several rounds, the first names the request on both sides
+            self._has_id = True
+            self._span.set_attribute("jsonrpc.request.id", str(request)[:MAX_TEXT])
+        if session:  # whoever has the id has the session
+            digest = hashlib.sha256(session.encode(errors="replace")).hexdigest()
+            self._span.set_attribute("mcp.session.id", digest[:32])
+
+    def carried_by(self, params: JSONObject) -> JSONObject:
+        """The params with the current context in their `_meta`. What the user put there stays."""
+        carrier: dict[str, str] = {}
+        propagate.inject(carrier)
+        return {**params, "_meta": carrier | (params.get("_meta") or {})} if carrier else params
+
+    def note(self, outcome: JSONObject | Exception | None) -> None:
+        found: dict[str, str] = {}
+        # A sender's timeout or lost connection is no response, so it has no code.
+        unanswered = self._kind is trace.SpanKind.CLIENT and isinstance(
+            outcome, RequestTimeoutError | ConnectionClosedError
+        )
+        if isinstance(outcome, MCPError) and not unanswered:
+            found["rpc.status_code"] = str(outcome.code)
+            if self._kind is trace.SpanKind.CLIENT or outcome.code not in _SENDERS_FAULTS:
+                found["error.type"] = str(outcome.code)
+        elif isinstance(outcome, Exception):
+            found["error.type"] = type(outcome).__qualname__
+        elif outcome and self.method == "tools/call" and outcome.get("isError") is True:
+            found["error.type"] = "tool_error"
+        self._labels |= found
+        self._span.set_attributes(found)
+        if "error.type" in found:
+            self._span.set_status(trace.StatusCode.ERROR)
+
+
+def extract(params: JSONObject) -> context.Context:
+    """The current context, overlaid with the one that the sender put in `_meta`."""
+    meta = params.get("_meta")
+    carrier = {key: value for key, value in meta.items() if isinstance(value, str)} if isinstance(meta, dict) else {}
+    return propagate.extract(carrier, context.get_current())
+
+
+def _link_to_transport(parent: context.Context | None) -> list[trace.Link]:
+    """A span that is current and yet not the parent is the transport's, such as that of an HTTP request."""
+    ambient = trace.get_current_span().get_span_context()
+    is_other = ambient.is_valid and ambient.span_id != trace.get_current_span(parent).get_span_context().span_id
+    return [trace.Link(ambient)] if is_other else []
