@@ -22,7 +22,7 @@ class Origins:
 
     def check(self, origin: str) -> None:
         parts = _parts(origin)
-        if not (self._any or (parts and (_is_loopback(parts[1]) or parts in self._allowed.values()))):
+        if not (self._any or (parts and (is_loopback(parts[1]) or parts in self._allowed.values()))):
             raise Refusal(403, f"Origin {origin!r:.200} is not allowed: add it to allowed_origins")
 
 
@@ -36,7 +36,7 @@ def _parts(origin: str) -> tuple[str, str, int | None] | None:
     return None
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

@@ -6,14 +6,24 @@ from typing import Unpack
 
 from litestar import Litestar, Router
 from litestar.config.app import AppConfig
+from litestar.config.cors import CORSConfig
+from litestar.di import Provide
+from litestar.handlers import ASGIRouteHandler
 from litestar.plugins import InitPlugin
 from litestar.types import Guard
 from typing_extensions import TypedDict
 
 from duplex_mcp.litestar import http_sse, streamable
+from duplex_mcp.litestar.bearer import BearerAuth, Challenge
+from duplex_mcp.litestar.cors import CORSWithMCP
+from duplex_mcp.litestar.dependencies import Dependencies
+from duplex_mcp.litestar.identity import Identify, identified, token_check, token_holder
+from duplex_mcp.litestar.metadata import metadata_url, publish_metadata
 from duplex_mcp.litestar.origins import Origins
-from duplex_mcp.litestar.routes import route
+from duplex_mcp.litestar.route_tools import add_route_tools
+from duplex_mcp.litestar.routes import Endpoint, route
 from duplex_mcp.litestar.service import Service
+from duplex_mcp.server.notifier import Notifier
 from duplex_mcp.server.server import Server, core_of
 
 DEFAULT_PATH = "/mcp"
@@ -26,6 +36,8 @@ class MCPPlugin(InitPlugin):
 
     Args:
         allowed_origins: The web origins, besides loopback, whose pages may call. "*" allows all.
+        auth: Has every request carry an OAuth access token.
+        identify: For an application that authenticates by itself: gives a connection's Principal, or None.
         guards: Litestar guards for these routes, on top of the application's.
     """
 
@@ -37,24 +49,56 @@ class MCPPlugin(InitPlugin):
         sse_path: str = DEFAULT_SSE_PATH,
         message_path: str = DEFAULT_MESSAGE_PATH,
         allowed_origins: Iterable[str] = (),
+        auth: BearerAuth | None = None,
+        identify: Identify | None = None,
         guards: Sequence[Guard] = (),
     ) -> None:
+        if auth is not None and not isinstance(auth, BearerAuth):
+            raise TypeError("auth takes a BearerAuth. A function of the connection goes in `identify`.")
+        if auth and identify:
+            raise ValueError("Give auth or identify, not both: with auth, the token names the principal")
         path, sse_path, message_path = _checked_paths(path=path, sse_path=sse_path, message_path=message_path)
-        self._service = Service(core_of(server))
-        add = partial(route, service=self._service, origins=Origins(allowed_origins))
+        self._server = server
+        self._auth = auth
+        self._entry_paths = [path, sse_path]
+        self._service = Service(core_of(server), lambda: add_route_tools(server, self._app))
+        origins = Origins(allowed_origins)
+        challenge = Challenge(auth, metadata_url(auth.resource, self._entry_paths)) if auth else None
+        who = token_holder if auth else identify
+
+        def serving(**endpoints: Endpoint) -> dict[str, Endpoint]:
+            return {method: identified(end, who, challenge) if who else end for method, end in endpoints.items()}
+
+        add = partial(route, service=self._service, origins=origins)
         listen = partial(http_sse.listen, sse_path=sse_path.rstrip("/"), message_path=message_path)
         routes = [
-            add(path, {"POST": streamable.post, "GET": streamable.get, "DELETE": streamable.delete}),
-            add(sse_path, {"GET": listen}),
-            add(message_path, {"POST": http_sse.post}),
+            add(
+                path, serving(POST=streamable.post, GET=streamable.get, DELETE=streamable.delete), on_joining=self._join
+            ),
+            add(sse_path, serving(GET=listen)),
+            add(message_path, serving(POST=http_sse.post)),
         ]
-        self.router = Router("/", route_handlers=routes, guards=list(guards))
+        middleware = [token_check(challenge, origins, self._service.limits)] if challenge else []
+        self.router = Router("/", route_handlers=routes, guards=list(guards), middleware=middleware)
         """The routes, to place under a Router of your own in place of adding the plugin."""
 
     def on_app_init(self, app_config: AppConfig) -> AppConfig:
+        async def notifier() -> Notifier:
+            return self._server.notifier
+
+        app_config.dependencies.setdefault("notifier", Provide(notifier))
         app_config.route_handlers.append(self.router)
         app_config.lifespan.append(self._service.lifespan)
         return app_config
+
+    def _join(self, handler: ASGIRouteHandler) -> None:
+        app = self._app = handler.app
+        catalog = core_of(self._server).catalog
+        catalog.injector = Dependencies(handler, catalog.injector)
+        if app.cors_config:
+            app.cors_config = CORSWithMCP(app.cors_config, catalog, bearer=self._auth is not None)
+        if self._auth:
+            publish_metadata(self._auth, handler, self._entry_paths)
 
     async def close_gracefully(self, *, grace: float | None = None) -> None:
         """Refuse new work with 503, let running calls finish, end every stream, and remove this worker's sessions.
@@ -69,12 +113,17 @@ class _PluginOptions(TypedDict, total=False):
     sse_path: str
     message_path: str
     allowed_origins: Iterable[str]
+    auth: BearerAuth | None
+    identify: Identify | None
     guards: Sequence[Guard]
 
 
 def create_app(server: Server, **options: Unpack[_PluginOptions]) -> Litestar:
     """An ASGI application that serves only this server. The options are those of MCPPlugin."""
-    return Litestar(plugins=[MCPPlugin(server, **options)], openapi_config=None, logging_config=None)
+    given = options.get("allowed_origins", ())
+    origins = options["allowed_origins"] = [given] if isinstance(given, str) else list(given)
+    cors = CORSConfig(allow_origins=[origin.lower().rstrip("/") for origin in origins]) if origins else None
+    return Litestar(plugins=[MCPPlugin(server, **options)], cors_config=cors, openapi_config=None, logging_config=None)
 
 
 def _checked_paths(**paths: str) -> list[str]:

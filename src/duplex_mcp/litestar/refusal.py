@@ -15,6 +15,14 @@ _STATUS_BY_CODE = {errors.METHOD_NOT_FOUND: 404, errors.UNAVAILABLE: 503, errors
 _STATUS_BY_LIMIT = {"body_bytes": 413, "nesting": 400, "batch_size": 400, "request_state_bytes": 400}
 
 
+class ScopeError(MCPError):
+    """The caller lacks a scope. In a batch it is one member's error, and otherwise a 403 with these headers."""
+
+    def __init__(self, scopes: Sequence[str], headers: Headers) -> None:
+        super().__init__(errors.FORBIDDEN, f"This needs the scopes {' '.join(scopes)!r}", {"scopes": list(scopes)})
+        self.headers = headers
+
+
 class Refusal(Exception):
     """The request was not started."""
 
@@ -35,7 +43,8 @@ class Refusal(Exception):
             status = _STATUS_BY_CODE.get(error.code, 400)
         if status == 503:
             error = MCPError(error.code, error.message, {**(error.data or {}), "retryable": True})
-        return cls(status, error, id=error.id if isinstance(error, EnvelopeError) else id)
+        headers = error.headers if isinstance(error, ScopeError) else ()
+        return cls(status, error, id=error.id if isinstance(error, EnvelopeError) else id, headers=headers)
 
     @property
     def body(self) -> bytes:

@@ -1,0 +1,144 @@
+"""Litestar's `Provide` dependencies for tools, resources and prompts. A call owns them, not an HTTP request."""
+
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from typing import Annotated, Any
+
+import msgspec
+from litestar import Request
+from litestar.datastructures import ImmutableState
+from litestar.enums import ParamType
+from litestar.exceptions import HTTPException, ValidationException
+from litestar.handlers import BaseRouteHandler
+from litestar.params import ParameterKwarg
+from litestar.types import Scope
+from litestar.typing import FieldDefinition
+
+from duplex_mcp.litestar.caller import scope_of
+from duplex_mcp.protocol.errors import FORBIDDEN, INTERNAL_ERROR, INVALID_PARAMS, MCPError, ToolError
+from duplex_mcp.server.context import Context
+from duplex_mcp.server.dispatch import CALL_TOOL
+from duplex_mcp.server.features.function import Injector
+
+_RESERVED: dict[str, Callable[[Request[Any, Any, Any]], object]] = {
+    "request": lambda request: request,
+    "scope": lambda request: request.scope,
+    "headers": lambda request: dict(request.headers.items()),
+    "cookies": lambda request: request.cookies,
+    "query": lambda request: request.query_params,
+}
+_SOURCES = {
+    ParamType.HEADER: "headers",
+    ParamType.COOKIE: "cookies",
+    ParamType.QUERY: "query_params",
+    ParamType.PATH: "path_params",
+}
+_CONSTRAINTS = ("gt", "ge", "lt", "le", "multiple_of", "pattern", "min_length", "max_length")
+
+
+class Dependencies:
+    """Those of the application and routers around `handler`."""
+
+    def __init__(self, handler: BaseRouteHandler, earlier: Injector | None) -> None:
+        self._handler = handler
+        # A name that one application provides never becomes the client's to give in another.
+        self.names = {*handler.resolve_dependencies(), *(earlier.names if earlier else ())}
+
+    @asynccontextmanager
+    async def provide(self, names: Collection[str], ctx: Context) -> AsyncIterator[dict[str, Any]]:
+        scope = scope_of(ctx)
+        async with AsyncExitStack() as stack:
+            resolution = _Resolution(scope["route_handler"] if scope else self._handler, scope, stack)
+            try:
+                values = {name: await resolution.value_of(name) for name in names}
+            except HTTPException as error:
+                if error.status_code >= 500:
+                    raise
+                if ctx.method == CALL_TOOL:
+                    raise ToolError(error.detail) from error
+                code = FORBIDDEN if error.status_code in (401, 403) else INVALID_PARAMS
+                raise MCPError(code, error.detail) from error
+            yield values
+
+
+class _Resolution:
+    """One call's values: each provider runs at most once."""
+
+    def __init__(self, handler: BaseRouteHandler, scope: Scope | None, stack: AsyncExitStack) -> None:
+        self._handler = handler
+        self._providers = handler.resolve_dependencies()
+        self._scope = scope
+        self._stack = stack
+        self._values: dict[str, Any] = {}
+
+    async def value_of(self, name: str) -> Any:
+        if name in self._values:
+            return self._values[name]
+        if (provider := self._providers.get(name)) is None:
+            raise MCPError(INTERNAL_ERROR, f"The application that serves this call has no dependency {name!r}")
+        parameters = provider.parsed_fn_signature.parameters
+        value = await provider(**{key: await self._argument(name, field) for key, field in parameters.items()})
+        if provider.has_async_generator_dependency or provider.has_sync_generator_dependency:
+            value = await self._enter(value, is_async=provider.has_async_generator_dependency)
+        self._values[name] = value
+        return value
+
+    async def _enter(self, generator: Any, *, is_async: bool) -> Any:
+        own = AsyncExitStack()
+        if is_async:
+            value = await own.enter_async_context(asynccontextmanager(lambda: generator)())
+        else:
+            value = own.enter_context(contextmanager(lambda: generator)())
+
+        async def leave(*exception: Any) -> None:
+            await own.__aexit__(*exception)  # as in Litestar, a generator that catches the error does not hide it
+
+        self._stack.push_async_exit(leave)
+        return value
+
+    async def _argument(self, dependency: str, field: FieldDefinition) -> Any:
+        name = field.name
+        if name in self._providers or (field.is_di_field and not field.has_default):
+            return await self.value_of(name)
+        if field.is_di_field:
+            return field.default
+        if name == "state":
+            state = self._handler.app.state
+            return field.annotation(state, deep_copy=False) if field.is_subclass_of(ImmutableState) else state
+        if name in ("data", "body", "socket"):
+            raise MCPError(INTERNAL_ERROR, f"The dependency {dependency!r} takes {name!r}, which an MCP call lacks")
+        if self._scope is None:
+            if field.has_default:
+                return field.default
+            problem = f"The dependency {dependency!r} takes {name!r} from an HTTP request, and this call came by none"
+            raise MCPError(INTERNAL_ERROR, problem)
+        classes = (getattr(layer, "request_class", None) for layer in reversed(self._handler.ownership_layers))
+        request: Request[Any, Any, Any] = next(filter(None, classes), Request)(self._scope)
+        return _RESERVED[name](request) if name in _RESERVED else self._parameter(request, field)
+
+    def _parameter(self, request: Request[Any, Any, Any], field: FieldDefinition) -> Any:
+        """A header, cookie, query or path parameter, converted and checked."""
+        declared = field.kwarg_definition
+        if not field.is_non_marker_parameter_field and (
+            layered := self._handler.resolve_layered_parameters().get(field.name)
+        ):
+            declared = layered.kwarg_definition
+        kind, alias = ParamType.QUERY, field.name
+        if isinstance(declared, ParameterKwarg):
+            kind, alias = declared.param_type, declared.name or alias
+        if field.name in request.path_params:
+            kind = ParamType.PATH
+        source = getattr(request, _SOURCES[kind])
+        if alias not in source:
+            if field.has_default or field.is_optional:
+                return field.default if field.has_default else None
+            raise ValidationException(f"The request lacks the {kind.value} parameter {alias!r}")
+        value = source.getall(alias) if kind is ParamType.QUERY and field.is_non_string_sequence else source[alias]
+        constraints = {key: limit for key in _CONSTRAINTS if (limit := getattr(declared, key, None)) is not None}
+        try:
+            value = msgspec.convert(value, field.annotation, strict=False, dec_hook=self._handler.default_deserializer)
+            if constraints:
+                msgspec.convert(value, Annotated[type(value), msgspec.Meta(**constraints)])
+        except msgspec.ValidationError as error:
+            raise ValidationException(f"The {kind.value} parameter {alias!r} is invalid: {error}") from None
+        return value

@@ -1,0 +1,89 @@
+"""Finding out who calls. A plugin with neither `auth` nor `identify` runs none of this."""
+
+import asyncio
+import inspect
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeAlias, cast
+
+from litestar.connection import ASGIConnection
+from litestar.enums import ScopeType
+from litestar.types import ASGIApp, Receive, Scope, Send
+
+from duplex_mcp.limits import Limits
+from duplex_mcp.litestar.bearer import Challenge, authenticate
+from duplex_mcp.litestar.caller import IdentifiedCaller
+from duplex_mcp.litestar.origins import Origins
+from duplex_mcp.litestar.refusal import Refusal
+from duplex_mcp.litestar.routes import Endpoint
+from duplex_mcp.litestar.visit import Visit
+from duplex_mcp.protocol import headers
+from duplex_mcp.protocol.errors import MCPError
+from duplex_mcp.server.caller import Caller, Principal
+from duplex_mcp.server.dispatch import LISTEN
+from duplex_mcp.server.worker import Worker
+
+Identify: TypeAlias = Callable[[ASGIConnection[Any, Any, Any, Any]], Principal | Awaitable[Principal | None] | None]
+
+_PRINCIPAL = "duplex_mcp.principal"  # a key of the scope
+_METHOD = headers.METHOD.lower().encode()
+
+
+def token_check(challenge: Challenge, origins: Origins, limits: Limits) -> Callable[[ASGIApp], ASGIApp]:
+    """As middleware, so that it runs before guards, which then find the principal in `connection.auth`."""
+
+    def middleware(app: ASGIApp) -> ASGIApp:
+        async def check(scope: Scope, receive: Receive, send: Send) -> None:
+            if scope["type"] == ScopeType.HTTP:
+                visit = Visit(scope, receive, send, limits)
+                try:
+                    if (origin := visit.header(b"origin")) is not None:
+                        origins.check(origin)
+                    principal = await authenticate(visit.header(b"authorization"), challenge)
+                except (Refusal, MCPError) as raised:
+                    refusal = raised if isinstance(raised, Refusal) else Refusal.of(raised)
+                    await visit.respond(refusal.status, refusal.body, refusal.headers)
+                    return
+                entries = cast(dict[str, Any], scope)
+                entries[_PRINCIPAL] = principal
+                entries.update({key: principal for key in ("user", "auth") if entries.get(key) is None})
+            await app(scope, receive, send)
+
+        return check
+
+    return middleware
+
+
+def token_holder(connection: ASGIConnection[Any, Any, Any, Any]) -> Principal:
+    return cast(dict[str, Principal], connection.scope)[_PRINCIPAL]
+
+
+def identified(endpoint: Endpoint, identify: Identify, challenge: Challenge | None) -> Endpoint:
+    """The endpoint, serving the principal in place of an anonymous caller."""
+
+    async def serve(visit: Visit, worker: Worker, _: Caller) -> None:
+        found = identify(ASGIConnection(visit.scope))
+        principal = await found if inspect.isawaitable(found) else found
+        if not isinstance(principal, Principal | None):
+            raise TypeError(f"`identify` returns a Principal or None, not {type(principal).__name__}")
+        timer = _end_at_expiry(visit, principal) if principal else None
+        try:
+            await endpoint(visit, worker, IdentifiedCaller(visit.scope, principal, challenge))
+        finally:
+            if timer:
+                timer.cancel()
+
+    return serve
+
+
+def _end_at_expiry(visit: Visit, principal: Principal) -> asyncio.TimerHandle | None:
+    """Only a stream that has no end of its own. A call that was allowed to start may deliver its result."""
+
+    def end() -> None:
+        visit.closing = True
+        visit.wake()
+
+    expiry = principal.claims.get("exp")
+    if isinstance(expiry, int | float) and (visit.scope.get("method") == "GET" or visit.header(_METHOD) == LISTEN):
+        return asyncio.get_running_loop().call_later(expiry - time.time(), end)
+    return None

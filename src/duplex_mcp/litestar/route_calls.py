@@ -1,0 +1,99 @@
+"""Sending a request to the application from inside it, on behalf of an MCP caller."""
+
+import asyncio
+import logging
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import quote
+
+from litestar import Litestar
+from litestar.datastructures import Headers
+from litestar.middleware.csrf import generate_csrf_token
+from litestar.types import Scope
+from litestar.utils.scope.state import ScopeState
+
+from duplex_mcp.protocol.errors import ToolError
+
+logger = logging.getLogger("duplex_mcp")
+
+_INHERITED = ("type", "asgi", "http_version", "scheme", "server", "client", "root_path", "user", "auth")
+_ABOUT_THE_MCP_REQUEST = (
+    *(b"content-", b"transfer-encoding", b"expect", b"accept-encoding", b"if-", b"range"),
+    *(b"mcp-", b"last-event-id", b"origin", b"idempotency-key"),
+)
+
+
+@dataclass
+class RouteRequest:
+    method: str
+    path: str
+    query: str
+    body: bytes = b""
+    media_type: str | None = None
+
+
+@dataclass
+class RouteResponse:
+    status: int = 500
+    headers: Headers = field(default_factory=Headers)
+    body: bytearray = field(default_factory=bytearray)
+
+
+async def call_route(app: Litestar, outer: Scope, request: RouteRequest, size_limit: int) -> RouteResponse:
+    """The request passes through all of the application's middleware, as one from outside would."""
+    response, complete = RouteResponse(), asyncio.Event()
+    unread = [{"type": "http.request", "body": request.body, "more_body": False}]
+
+    async def receive() -> Any:
+        if unread:
+            return unread.pop()
+        await complete.wait()
+        return {"type": "http.disconnect"}
+
+    async def send(message: Any) -> None:
+        if message["type"] == "http.response.start":
+            response.status, response.headers = message["status"], Headers(message.get("headers"))
+        elif message["type"] == "http.response.body":
+            response.body += message.get("body", b"")
+            if len(response.body) > size_limit:
+                raise OverflowError
+            if not message.get("more_body"):
+                complete.set()
+
+    try:
+        await app(_scope(app, outer, request), receive, send)
+    except Exception:
+        if len(response.body) > size_limit:
+            raise ToolError(f"The response is larger than the server's limit body_bytes ({size_limit})") from None
+        if not complete.is_set():
+            raise
+        logger.exception("%s %r failed after it had responded", request.method, request.path)
+    return response
+
+
+def _scope(app: Litestar, outer: Any, request: RouteRequest) -> Any:
+    path = outer.get("root_path", "") + request.path
+    return {
+        **{key: outer[key] for key in _INHERITED if key in outer},
+        "method": request.method,
+        "path": path,
+        "raw_path": quote(path).encode(),
+        "query_string": request.query.encode(),
+        "headers": _headers(app, outer, request),
+        # Without Litestar's cache of the outer request's headers and body.
+        "state": {key: value for key, value in outer["state"].items() if not isinstance(value, ScopeState)},
+    }
+
+
+def _headers(app: Litestar, outer: Scope, request: RouteRequest) -> list[tuple[bytes, bytes]]:
+    own = {"accept": "application/json, */*;q=0.5", "content-length": str(len(request.body))}
+    if request.media_type:
+        own["content-type"] = request.media_type
+    if csrf := app.csrf_config:  # the MCP request has passed the Origin check, which stands in for this one
+        token = own[csrf.header_name.lower()] = generate_csrf_token(csrf.secret)
+        own["cookie"] = "; ".join([*Headers.from_scope(outer).getall("cookie", []), f"{csrf.cookie_name}={token}"])
+    replaced = {name.encode(): value.encode("latin-1") for name, value in own.items()}
+    kept = [
+        pair for pair in outer["headers"] if pair[0] not in replaced and not pair[0].startswith(_ABOUT_THE_MCP_REQUEST)
+    ]
+    return [*kept, *replaced.items()]
