@@ -36,6 +36,4 @@ def _span(revisions: list[str]) -> str:
         return "all"
     if len(revisions) == 1 or revisions != [each for each in REVISIONS if first <= each <= last]:
         return ", ".join(revisions)
-    return (
-        f"from {first}" if last == REVISIONS[-1] else f"up to {last}" if first == REVISIONS[0] else f"{first} to {last}"
-    )
+    return f"{first} on" if last == REVISIONS[-1] else f"to {last}" if first == REVISIONS[0] else f"{first} to {last}"

@@ -69,6 +69,9 @@ class Target:
             return f"{message}. --timeout allows longer."
         if status == 401 and not self.login:
             return f"{message}. Give a valid token with --token or DUPLEX_MCP_TOKEN, or log in with --login."
+        match error.data:
+            case {"elicitations": [{"url": str(url)}, *_]}:
+                return f"{message}. The server asks you to visit this address, and then to try again: {url}"
         if status == 404:
             return f"{message}. Check the URL's path, which is often /mcp."
         return message

@@ -10,6 +10,8 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
+from io import TextIOWrapper
+from typing import cast
 
 import click
 from rich import box
@@ -46,6 +48,7 @@ def print_json(data: object) -> None:
 
 
 def output_console() -> Console:
+    cast(TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
     width = None if sys.stdout.isatty() or "COLUMNS" in os.environ else PIPE_WIDTH
     return Console(markup=False, emoji=False, highlight=False, width=width)
 

@@ -57,6 +57,7 @@ class Definitions:
 
     def __init__(self) -> None:
         self.scope = Scope(GLOBALS)
+        self.recursive: set[str] = set()  # the quoted names in use
         self._by_name: dict[str, _TypedDict | Members] = {}
         self._alike: dict[tuple[str, _TypedDict], str] = {}
 
@@ -75,11 +76,17 @@ class Definitions:
 
     def blocks(self) -> list[list[str]]:
         return [
-            self._typed_dict(name, body)
-            if isinstance(body, _TypedDict)
-            else [f"{name} = TypeAliasType({string(name)}, {annotation(body)})"]
+            self._typed_dict(name, body) if isinstance(body, _TypedDict) else self._alias(name, annotation(body))
             for name, body in self._by_name.items()
         ]
+
+    def _alias(self, name: str, value: str) -> list[str]:
+        plain = f"{name}: TypeAlias = {value}"
+        if string(name) not in self.recursive:
+            return [plain]
+        # mypy follows only the first form in a circle, and pydantic only the second.
+        named = f"{name} = TypeAliasType({string(name)}, {value})"
+        return ["if TYPE_CHECKING:", INDENT + plain, "else:", INDENT + named]
 
     def _typed_dict(self, name: str, body: _TypedDict) -> list[str]:
         if not all(self._suits_a_class(key.name) for key in body.keys):
@@ -183,6 +190,7 @@ class Translator:
 
     def follow(self, ref: str) -> Members:
         if ref in self._refs:
+            self._definitions.recursive.update(filter(_is_open, self._refs[ref]))
             return self._refs[ref]
         target = self.schemas.find(ref)
         if target is None:
@@ -195,7 +203,7 @@ class Translator:
             # An alias may hold itself inside a list or an object, but not be a member of itself, even at a remove.
             members = tuple(member for member in members if member != string(name)) or ANY
             self._definitions.add_alias(name, members)
-        self._refs[ref] = members if any(map(_is_open, members)) else (name,)
+        self._refs[ref] = members if members in (ANY, ("None",)) or any(map(_is_open, members)) else (name,)
         return self._refs[ref]
 
     def _unread(self, ref: str) -> Members:

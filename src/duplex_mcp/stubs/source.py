@@ -12,7 +12,7 @@ TEXT_WIDTH = 104
 MAX_NAME_LENGTH = 80
 
 IMPORTS = [
-    {"typing": ["Any", "Literal", "NotRequired", "Union"]},
+    {"typing": ["TYPE_CHECKING", "Any", "Literal", "NotRequired", "TypeAlias", "Union"]},
     {"typing_extensions": ["TypeAliasType", "TypedDict"]},
     {"duplex_mcp.stubs": ["OMITTED", "Omitted", "ToolClient"], "duplex_mcp_types": ["CallToolResult"]},
 ]

@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from duplex_mcp import Context, Image, Server, ToolError
+from duplex_mcp import Context, Image, MCPError, Server, ToolError
 
 LOUD = "\x1b]0;title\x07\x1b[31m[bold]loud[/bold] :smile: \x9b2J\u202e[/oops]"
 
@@ -84,6 +84,12 @@ def picture() -> Image:
 @server.tool
 def refuse() -> str:
     raise ToolError("Out of stock")
+
+
+@server.tool
+def locked() -> str:
+    visit = {"mode": "url", "message": "Unlock it", "url": "https://accounts.example/unlock", "elicitationId": "1"}
+    raise MCPError(-32042, "Locked", {"elicitations": [visit]})
 
 
 @server.tool

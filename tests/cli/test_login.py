@@ -1,0 +1,58 @@
+import asyncio
+from urllib.parse import parse_qs, urlsplit
+
+import pytest
+
+from tests.cli.running import cli, error_of
+from tests.support.authorization_server import AuthorizationServer, ProtectedResource
+
+
+@pytest.fixture
+async def resource(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("XDG_CONFIG_HOME", raising=False)
+    monkeypatch.delenv("DUPLEX_MCP_TOKEN", raising=False)
+    async with AuthorizationServer() as issuer, ProtectedResource(issuer) as resource:
+        yield resource
+
+
+def read(resource, *options, env=None):
+    return asyncio.to_thread(cli, "call", resource.url, "read", *options, env=env)
+
+
+async def test_a_401_says_what_to_do(resource):
+    line = error_of(await read(resource, "--token", "expired-secret"))
+    assert all(word in line for word in ("401", "--token", "--login"))
+    assert "expired-secret" not in line
+
+
+async def test_three_ways_to_give_a_token(resource):
+    resource.issuer.access_tokens["good"] = {"resource": resource.url}
+    assert (await read(resource, env={"DUPLEX_MCP_TOKEN": "good\n"})).stdout == "read\n"
+    for options in (["--token", "good"], ["--header", "Authorization: Bearer good"]):
+        assert (await read(resource, *options, env={"DUPLEX_MCP_TOKEN": "stale"})).stdout == "read\n"
+
+
+async def test_one_login_serves_later_commands(resource, browser, tmp_path):
+    for _ in range(2):
+        done = await read(resource, "--login")
+        assert done.stdout == "read\n", done.stderr
+        assert "secret-" not in done.stderr
+    assert len(browser()) == 1
+    [tokens] = tmp_path.glob("**/duplex-mcp/tokens.json")
+    assert tokens.stat().st_mode & 0o077 == 0
+
+
+async def test_a_client_id_and_scopes_reach_the_authorization_server(resource, browser):
+    resource.issuer.clients["mine"] = {}
+    done = await read(resource, "--login", "--client-id", "mine", "--scope", "a b", "--scope", "c")
+    assert done.stdout == "read\n", done.stderr
+    query = parse_qs(urlsplit(browser()[0]).query)
+    assert (query["client_id"], query["scope"]) == (["mine"], ["a b c"])
+
+
+async def test_a_refused_login_names_the_reason(resource, browser):
+    resource.issuer.response_changes = {"code": None, "error": "access_denied"}
+    done = await read(resource, "--login")
+    assert done.returncode == 1
+    assert "Error: The login was refused: 'access_denied'" in done.stderr

@@ -1,0 +1,100 @@
+"""`call` on a pseudo-terminal."""
+
+import json
+import os
+import pty
+import re
+import select
+import signal
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+
+from tests.support.serving import CLI
+
+
+class Screen:
+    def __init__(self, process, keyboard):
+        self.process, self.keyboard = process, keyboard
+        self.shown, self.position = b"", 0
+
+    def expect(self, text):
+        while (found := self.shown.find(text.encode(), self.position)) < 0:
+            assert select.select([self.keyboard], [], [], 60)[0], f"{text!r} never came:\n{self.shown}"
+            self.shown += os.read(self.keyboard, 65536)
+        self.position = found + len(text)
+
+    def answer(self, prompt, keys):
+        self.expect(prompt)
+        os.write(self.keyboard, keys.encode())
+
+    def result(self):
+        return self.process.communicate(timeout=60)[0].strip()
+
+
+@contextmanager
+def calling(*arguments):
+    keyboard, device = pty.openpty()
+    env = {**os.environ, "TERM": "xterm", "COLUMNS": "100"}
+    streams = {"stdin": device, "stderr": device, "stdout": subprocess.PIPE}
+    with subprocess.Popen([*CLI, "call", *arguments], env=env, text=True, **streams) as process:
+        try:
+            yield Screen(process, keyboard)
+        finally:
+            process.kill()
+            os.close(keyboard)
+            os.close(device)
+
+
+@pytest.mark.parametrize("revision", ["2025-11-25", "2026-07-28"])
+def test_a_form_is_asked_field_by_field_until_each_fits(workshop, revision):
+    with calling(workshop, "order", "--revision", revision) as screen:
+        screen.answer("Your name", "\n")
+        screen.answer("is required", "Z\n")
+        screen.answer("at least 2 characters", "Zoë\n")
+        screen.answer("count", "many\n")
+        screen.answer("must be an integer", "10\n")
+        screen.answer("at most 9", "\n")
+        screen.answer("1=small, 2=large", "huge\n")
+        screen.answer("must be one of", "LARGE\n")
+        screen.answer("extras", "3, ham\n")
+        screen.answer("note", "\n")
+        screen.answer("gift", "n\n")
+        order = json.loads(screen.result())
+    assert order == {"name": "Zoë", "count": 3, "size": "large", "extras": ["kale", "ham"], "note": None, "gift": False}
+
+
+@pytest.mark.parametrize(("keys", "action"), [("/decline\n", "decline"), ("\x04", "cancel")])
+def test_a_form_can_be_refused(workshop, keys, action):
+    with calling(workshop, "order") as screen:
+        screen.answer("Your name", keys)
+        assert screen.result() == action
+
+
+@pytest.mark.parametrize(("tool", "sign"), [(["order"], "Your name"), (["slow", "seconds=60"], "25%")])
+def test_an_interrupt_ends_a_prompt_or_a_progress_bar(workshop, tool, sign):
+    with calling(workshop, *tool) as screen:
+        screen.expect(sign)
+        screen.process.send_signal(signal.SIGINT)
+        assert (screen.result(), screen.process.returncode) == ("", 130)
+
+
+def test_a_url_opens_only_when_the_user_says_so(workshop, browser):
+    url = "https://accounts.example/connect?id=1"
+    with calling(workshop, "visit", f"url={url}") as screen:
+        screen.expect(url)
+        screen.answer("Open accounts.example", "\n")
+        assert (screen.result(), browser()) == ("decline", [])
+    with calling(workshop, "visit", f"url={url}") as screen:
+        screen.answer("Open accounts.example", "y\n")
+        screen.answer("Done", "\n")
+        assert (screen.result(), browser()) == ("accept", [url])
+
+
+def test_a_servers_text_controls_no_terminal(workshop):
+    with calling(workshop, "loud") as screen:
+        screen.answer("/decline", "/decline\n")
+        screen.result()
+    assert b"[bold]loud[/bold] :smile:" in screen.shown
+    assert not re.search("\x1b]|\x07|\x9b|\u202e|\x1b\\[31m\\[bold", screen.shown.decode(errors="replace"))
