@@ -177,3 +177,11 @@ async def test_concurrent_broadcasts_reach_many_sessions_once_and_in_order(clust
     reading = asyncio.gather(*(listener.collect(20) for listener in listeners))
     await asyncio.gather(*(a.publish(broadcast(number)) for number in range(20)))
     assert await reading == [[str(number) for number in range(20)]] * 520
+
+
+async def test_every_worker_is_told_when_a_session_is_deleted_or_expires(cluster):
+    a, b = await cluster.pair(session_idle_timeout=0.3)
+    deleted, idle = await new_session(a, id="é :%"), await new_session(a)
+    await b.delete_session(deleted)
+    for backend in {a, b}:
+        assert await receive(backend, 2) == [{"type": "closed", "session": session} for session in (deleted, idle)]

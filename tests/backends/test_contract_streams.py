@@ -226,3 +226,15 @@ async def test_a_writer_that_never_waits_does_not_overflow_a_reader_that_keeps_u
     reading = asyncio.create_task((await Listener.attach(a, session)).collect(1000))
     await append(a, session, *range(1000))
     assert await reading == [str(number) for number in range(1000)]
+
+
+async def test_a_batch_that_is_put_back_goes_to_the_next_reader(cluster):
+    a, b = await cluster.pair(buffer_messages=1)
+    session = await new_session(a)
+    for number in (1, 2):
+        await a.append(session, SESSION_STREAM, event(number))
+    listener = await Listener.attach(a, session)
+    assert await listener.take() == Batch([(2, b"2")], missed=1)
+    listener.reader.put_back()
+    await listener.reader.close()
+    assert await (await Listener.attach(b, session)).take() == Batch([(2, b"2")], missed=1)

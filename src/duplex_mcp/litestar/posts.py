@@ -11,7 +11,7 @@ from duplex_mcp.litestar.refusal import RETRY_AFTER, Headers, status_of_response
 from duplex_mcp.litestar.streams import POLLING_SINCE, opening_frame, pump
 from duplex_mcp.litestar.visit import Visit
 from duplex_mcp.protocol import sse
-from duplex_mcp.protocol.errors import MCPError
+from duplex_mcp.protocol.errors import LIMIT_EXCEEDED, MCPError
 from duplex_mcp.server.exchange import Reply
 from duplex_mcp.server.intake import Incoming
 from duplex_mcp.server.replies import StreamReply, local_log
@@ -48,7 +48,8 @@ class Post(Reply, ABC):
                 break
             await visit.wait()
         if self.response is not None:
-            status = status_of_response(self.error_code)
+            has_no_room = headers_if_fine and self.error_code == LIMIT_EXCEEDED  # for another session
+            status = 503 if has_no_room else status_of_response(self.error_code)
             headers = headers_if_fine if self.error_code is None else [RETRY_AFTER] if status == 503 else ()
             await visit.respond(status, self.response, headers)
         elif not visit.gone:  # cancelled: an empty stream is the one response that carries no message
@@ -144,15 +145,14 @@ class SessionPost(Post):
     async def _write_stream(self) -> None:
         assert self._stream
         visit, stream = self._visit, self._stream.stream
-        await visit.start_stream(opening_frame(self._client.revision, stream, 0))
+        # Before the client has an id: were it to resume elsewhere first, this reader would displace that one.
         reader = await self._attach(stream)
-        if reader is None:
-            await visit.write(b"", last=True)
-            return
         try:
-            await pump(visit, reader, stream=stream)
+            await self._write(opening_frame(self._client.revision, stream, 0))
+            await (pump(visit, reader, stream=stream) if reader else visit.write(b"", last=True))
         finally:
-            await reader.close()
+            if reader:
+                await reader.close()
 
     async def _attach(self, stream: str) -> Reader | None:
         """Hold the connection through an outage: a client before 2025-11-25 has no id to resume from yet."""
@@ -163,5 +163,8 @@ class SessionPost(Post):
             if visit.gone or visit.closing:
                 return None
             if visit.needs_keep_alive:
-                await visit.write(sse.KEEP_ALIVE)
+                await self._write(sse.KEEP_ALIVE)
             await asyncio.sleep(RETRY_PAUSE)
+
+    async def _write(self, frame: bytes) -> None:
+        await (self._visit.write(frame) if self._visit.responding else self._visit.start_stream(frame))

@@ -1,13 +1,12 @@
 """A plugin at run time: the worker that it keeps running, its open visits, their one clock, and their end."""
 
 import asyncio
-import signal
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from duplex_mcp.litestar.signals import Interception
-from duplex_mcp.litestar.stalled import abort_lingering_connections
+from duplex_mcp.litestar.stalled import cut_stalled_connections, listening_addresses
 from duplex_mcp.litestar.visit import Visit
 from duplex_mcp.protocol.errors import MCPError
 from duplex_mcp.server.core import Core
@@ -86,8 +85,9 @@ class Service:
                 self._worker, self._serving, self._closed = None, None, False
 
     async def _hand_over(self) -> None:
+        addresses = listening_addresses()  # the host is about to close them
         self._interception.hand_over(self)
-        await abort_lingering_connections(self._interception.previous[signal.SIGTERM], FLUSH_SECONDS)
+        await cut_stalled_connections(addresses)
 
     async def _stop(self) -> None:
         if run := self._run:

@@ -33,7 +33,7 @@ class Interception:
         self._caught: int | None = None
         self._wakeup: _Wakeup | None = None
         on_main_thread = threading.current_thread() is threading.main_thread()
-        self.previous = {number: signal.signal(number, self._catch) for number in SIGNALS if on_main_thread}
+        self._previous = {number: signal.signal(number, self._catch) for number in SIGNALS if on_main_thread}
 
     @classmethod
     @contextmanager
@@ -51,7 +51,7 @@ class Interception:
 
     def take_wakeups(self) -> None:
         """Call it once requests arrive: granian runs its loop anew after start-up, and uvloop then takes them back."""
-        if self.previous and not self._wakeup and self._caught is None and sys.platform != "win32":
+        if self._previous and not self._wakeup and self._caught is None and sys.platform != "win32":
             self._wakeup = _Wakeup()
 
     def hand_over(self, user: object) -> None:
@@ -71,7 +71,7 @@ class Interception:
             self._pass_on(number)
 
     def _pass_on(self, number: int) -> None:
-        if callable(handler := self.previous[signal.Signals(number)]):
+        if callable(handler := self._previous[signal.Signals(number)]):
             handler(number, None)
             if self._wakeup:
                 self._wakeup.pass_on(bytes([number]))
@@ -83,7 +83,7 @@ class Interception:
         if self._wakeup:
             self._wakeup.restore()
             self._wakeup = None
-        for number, handler in self.previous.items():
+        for number, handler in self._previous.items():
             if signal.getsignal(number) == self._catch:
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 

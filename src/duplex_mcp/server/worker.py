@@ -118,7 +118,9 @@ class Worker:
         for call in self.calls:
             if call is not here:
                 call.cancel(shut_down())
-        if not await self.wait_for_calls(lambda: set(self.calls) <= {here}, CLEAN_UP_SECONDS):
+        if not await self.wait_for_calls(
+            lambda: set(self.calls) <= {here} and not self.relays.outgoing, CLEAN_UP_SECONDS
+        ):
             logger.warning("Some calls did not stop within %g s of being cancelled", CLEAN_UP_SECONDS)
 
     async def _wait_for_calls_elsewhere(self, grace: float) -> None:

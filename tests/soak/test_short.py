@@ -1,0 +1,20 @@
+"""The soak test, small enough for every run."""
+
+from tests.soak import abandonment, delivery
+
+
+async def test_nothing_is_lost_doubled_or_out_of_order():
+    figures = await delivery.deliver(seed=1, clients=20, each=120, restarts=3)
+    assert delivery.complaints(figures) == []
+    assert figures["notifications"] == 20 * 120
+    assert all(figures[name] for name in ("calls", "streams cut by clients", "streams ended by workers"))
+
+
+async def test_abandoned_sessions_and_calls_leave_nothing():
+    figures = await abandonment.leave_behind(sessions=400, warm_up=200, idle=1.5)
+    assert abandonment.complaints(figures) == []
+    assert figures["redis keys under load"] > figures["after"]["redis keys"]
+
+
+def test_faults_are_counted():
+    assert delivery.faults([0, 2, 1, 1, 4], 6) == {"lost": 2, "doubled": 1, "out of order": 1}
