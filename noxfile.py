@@ -1,0 +1,98 @@
+"""Project tasks. Most run in the current environment, which needs `pip install -e ".[dev]" -c constraints.txt`."""
+
+import shutil
+from itertools import chain
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import nox
+
+nox.options.sessions = ["lint", "test"]
+
+ROOT = Path(__file__).parent
+NODE_PEERS = ROOT / "tests" / "node"
+
+
+@nox.session(python=False)
+def schema(session):
+    """Check, patch and merge the upstream schemas, from MCP_SCHEMA_DIR or their pinned URLs."""
+    session.run("python", "-m", "codegen", "schema")
+
+
+@nox.session(python=False)
+def gen(session):
+    """Write generated/ and the capability matrix page from the merged schema."""
+    session.run("python", "-m", "codegen", "gen")
+
+
+@nox.session(python=False)
+def lint(session):
+    """Style, types, the direction of imports, and that generated code is current."""
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("mypy", "--strict")
+    session.run("lint-imports")
+    session.run("python", "-m", "codegen", "gen", "--check")
+
+
+@nox.session(python=False)
+def test(session):
+    """The tests."""
+    session.run("pytest", *session.posargs)
+
+
+@nox.session(python=False)
+def conformance(session):
+    """The official conformance suite, for the server and the client. It needs Node 22 or later."""
+    if not (NODE_PEERS / "node_modules").is_dir():
+        with session.chdir(NODE_PEERS):
+            session.run("npm", "install", "--no-package-lock")
+    session.run("pytest", "-v", "tests/conformance/suite.py", *session.posargs, env={"CI": "true"})
+
+
+@nox.session(python=False)
+def soak(session):
+    """Three workers on Redis under disconnects and restarts. It needs redis-server."""
+    session.run("python", "-m", "tests.soak", *session.posargs)
+
+
+@nox.session(python=False)
+def bench(session):
+    """Measure this SDK beside its peers. It needs the `bench` extra, wrk and redis-server."""
+    session.run("python", "-m", "benchmarks", *session.posargs)
+
+
+@nox.session(python=["3.11", "3.13"], venv_backend="uv")
+def pythons(session):
+    """The tests on each supported end of Python."""
+    session.install("-e", ".[test]", "-c", "constraints.txt")
+    session.run("pytest", *session.posargs)
+
+
+@nox.session(python="3.11", venv_backend="uv")
+def lowest(session):
+    """The tests at the lowest declared version of each dependency."""
+    session.install("-e", ".[test]", *_lowest_requirements())
+    session.run("pytest", *session.posargs)
+
+
+@nox.session(venv_backend="uv")
+@nox.parametrize("source", ["wheel", "sdist", "git"], ids=["wheel", "sdist", "git"])
+def release(session, source):
+    """Install as a user would, and run the README's server outside the checkout. `git` installs the last commit."""
+    with TemporaryDirectory() as folder:
+        if source == "git":
+            session.install(f"git+{ROOT.as_uri()}")
+        else:
+            session.run("uv", "build", f"--{source}", "--out-dir", folder, external=True)
+            session.install(*map(str, Path(folder).glob("duplex_mcp-*")))
+        shutil.copy(ROOT / "examples" / "deploy.py", folder)
+        shutil.copy(ROOT / "tests" / "installed.py", folder)
+        with session.chdir(folder):
+            session.run("python", "installed.py")
+
+
+def _lowest_requirements():
+    project = nox.project.load_toml("pyproject.toml")["project"]
+    declared = [*project["dependencies"], *chain.from_iterable(project["optional-dependencies"].values())]
+    return [requirement.replace(">=", "==") for requirement in declared if ">=" in requirement]

@@ -1,0 +1,60 @@
+"""The official conformance suite, with no expected failures: `nox -s conformance`.
+
+The suite's own exit status overlooks warnings and unscored scenarios, so every check of every scenario is read here.
+"""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import needs
+from tests.support.serving import file_serving
+
+HERE = Path(__file__).parent
+
+# Unscored scenarios for extensions that the client does not offer.
+NOT_OFFERED = {"auth/enterprise-managed-authorization", "auth/dpop", "auth/dpop-nonce", "auth/wif-jwt-bearer"}
+
+pytestmark = pytest.mark.timeout(900)
+
+
+def run_suite(folder, *arguments):
+    """The checks of each scenario, by its name."""
+    program = needs.NODE_PEERS / "node_modules" / ".bin" / "conformance"
+    done = subprocess.run([needs.node(), program, *arguments, "-o", folder], capture_output=True, text=True, cwd=folder)
+    assert done.returncode == 0, done.stdout[-5000:] + done.stderr[-5000:]
+    return {
+        re.sub(r"-\d{4}-\d\d-\d\dT.*", "", file.parent.relative_to(folder).as_posix()): json.loads(file.read_text())
+        for file in folder.rglob("checks.json")
+    }
+
+
+def faults(scenarios):
+    return [
+        (name, check["id"], check.get("errorMessage"))
+        for name, checks in scenarios.items()
+        for check in checks
+        if check["status"] in ("FAILURE", "WARNING")
+    ]
+
+
+@pytest.mark.parametrize(("revision", "count"), [("2025-11-25", 30 + 3), ("2026-07-28", 37 + 3 + 10)])
+def test_server(tmp_path, revision, count):
+    with file_serving(HERE / "server.py") as server:
+        scenarios = run_suite(tmp_path, "server", "--url", server.url + "/mcp", "--requirements", revision)
+    assert faults(scenarios) == []
+    assert len(scenarios) == count
+
+
+@pytest.mark.parametrize(("revision", "count"), [("2025-11-25", 18 + 3), ("2026-07-28", 32 + 3)])
+def test_client(tmp_path, revision, count):
+    command = shlex.join([sys.executable, str(HERE / "client.py")])
+    scenarios = run_suite(tmp_path, "client", "--command", command, "--requirements", revision, "--timeout", "180000")
+    offered = {name: checks for name, checks in scenarios.items() if name not in NOT_OFFERED}
+    assert faults(offered) == []
+    assert len(offered) == count
