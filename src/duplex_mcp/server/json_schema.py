@@ -27,8 +27,8 @@ def input_schema(adapter: TypeAdapter[Any]) -> JSONObject:
     return schema
 
 
-def output_schema(adapter: TypeAdapter[Any]) -> JSONObject:
-    return inline(adapter.json_schema(mode="serialization", schema_generator=_Plain))
+def output_schema(adapter: TypeAdapter[Any], *, by_alias: bool = True) -> JSONObject:
+    return inline(adapter.json_schema(mode="serialization", by_alias=by_alias, schema_generator=_Plain))
 
 
 def map_children(schema: JSONObject, change: Callable[[JSONObject], JSONObject]) -> JSONObject:
