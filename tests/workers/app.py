@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import secrets
+import signal
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -81,6 +82,15 @@ def make_server(backend=None, **limits):
         return NAME
 
     @server.tool
+    async def linger(job: str) -> str:
+        mark(f"{job}.begun")
+        try:
+            await gate(job)
+        finally:
+            await gate(job)
+        return NAME
+
+    @server.tool
     async def flood(job: str, ctx: Context) -> str:
         """More than the sockets between here and the client can hold."""
         for _ in range(24):
@@ -128,4 +138,12 @@ def on_shutdown():
 
 
 plugged = Litestar(plugins=[MCPPlugin(server)], on_shutdown=[on_shutdown])
+paths = {"path": "/other/mcp", "sse_path": "/other/sse", "message_path": "/other/message"}
+
+
+def listen_for_sigusr1():
+    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, mark, "sigusr1.done")
+
+
+doubled = Litestar(plugins=[MCPPlugin(server), MCPPlugin(make_server(), **paths)], on_startup=[listen_for_sigusr1])
 routed = Litestar([Router("/", route_handlers=[MCPPlugin(server).router])], on_shutdown=[on_shutdown])

@@ -66,7 +66,7 @@ class Worker:
 
     async def exited(self):
         await eventually(lambda: self.process.poll() is not None)
-        assert self.process.returncode in (0, -signal.SIGTERM), self.log
+        assert self.process.returncode in (0, -signal.SIGTERM, -signal.SIGINT), self.log
 
 
 class Fleet:
@@ -108,8 +108,10 @@ class Job:
     def params(self, tool="work", **arguments):
         return {"name": tool, "arguments": {"job": self.name, **arguments}}
 
-    async def begin(self, client, **arguments):
-        self.response = await client.begin("tools/call", self.params(**arguments) | {"_meta": {"progressToken": "p"}})
+    async def begin(self, client, tool="work", **arguments):
+        self.response = await client.begin(
+            "tools/call", self.params(tool, **arguments) | {"_meta": {"progressToken": "p"}}
+        )
         await self.reached("begun")
         return self
 

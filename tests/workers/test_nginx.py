@@ -4,8 +4,8 @@ import pytest
 
 from tests.support.redis import RedisServer
 from tests.support.wire import text_of
-from tests.workers.fleet import WAYS, Fleet, Question
-from tests.workers.nginx import nginx, worker_command
+from tests.workers.fleet import HOSTS, WAYS, Fleet, Question
+from tests.workers.nginx import PREFIX, nginx, worker_command
 
 
 @pytest.fixture(scope="module")
@@ -41,3 +41,10 @@ async def test_requests_pass_a_worker_that_has_stopped(site, connect):
     a.terminate()
     await a.exited()
     assert [text_of(await client.call("where")) for _ in range(4)] == ["B"] * 4
+
+
+@pytest.mark.parametrize(("host", "option"), [("uvicorn", "--root-path"), ("granian", "--url-path-prefix")])
+async def test_other_hosts_take_the_prefix_too(tmp_path, connect, host, option):
+    with Fleet(tmp_path, None, [[*HOSTS[host], option, PREFIX]]) as fleet, nginx(tmp_path, fleet) as proxy:
+        for way in WAYS:
+            assert text_of(await (await connect(proxy, *way)).call("where")) == "A"

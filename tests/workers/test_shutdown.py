@@ -2,13 +2,16 @@
 
 import asyncio
 import json
+import signal
 import socket
-from contextlib import closing
+import sys
+from contextlib import ExitStack, closing
 
 import pytest
 
+from duplex_mcp.litestar.stalled import cut_stalled_connections, listening_addresses
 from tests.support.wire import STATELESS, text_of
-from tests.workers.fleet import HOSTS, WAYS, Fleet, Question, status_of, until_status
+from tests.workers.fleet import HOSTS, WAYS, Fleet, Question, eventually, status_of, until_status
 
 CALL_LOST = -31005
 GRACE = 2
@@ -69,3 +72,60 @@ async def test_a_client_that_stops_reading_is_cut_off_without_a_shutdown(tmp_pat
                         await asyncio.sleep(0.1)
                         connection.send(b"\r\n")
         assert "stopped reading" in worker.log
+
+
+async def test_neither_a_call_that_will_not_stop_nor_an_outage_holds_a_worker(tmp_path, redis_server, connect):
+    with Fleet(tmp_path, redis_server.url, [HOSTS["uvicorn"]], shutdown_grace=0.5) as fleet:
+        [worker] = fleet
+        stateless, session, _ = [await connect(worker, *way) for way in WAYS]
+        stubborn = await fleet.job().begin(stateless, "linger")
+        await fleet.job().begin(session)
+        redis_server.pause()
+        worker.terminate()
+        assert (await stubborn.outcome())["error"]["code"] == CALL_LOST
+        await worker.exited()
+    assert (tmp_path / "A.hook").exists()
+
+
+async def test_ctrl_c_drains_two_plugins_together_and_other_signals_pass(tmp_path, connect):
+    command = [*HOSTS["uvicorn"][:-1], "tests.workers.app:doubled", "--loop", "asyncio"]
+    with Fleet(tmp_path, None, [command]) as fleet:
+        [worker] = fleet
+        questions = [await Question(await connect(worker, path)).begin() for path in ("/mcp", "/other/mcp")]
+        worker.process.send_signal(signal.SIGUSR1)
+        await eventually((tmp_path / "sigusr1.done").exists)
+        worker.process.send_signal(signal.SIGINT)
+        for question in questions:
+            await until_status(question.client, 503)
+        for question in questions:
+            assert text_of(await question.answer()) == f"A {question.text} yes"
+        await worker.exited()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a connection's progress")
+async def test_only_stalled_connections_to_our_port_are_cut():
+    loop = asyncio.get_running_loop()
+    with ExitStack() as stack:
+        ours, other = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(2)]
+
+        def download(listener):
+            client = stack.enter_context(socket.create_connection(listener.getsockname()))
+            served = stack.enter_context(listener.accept()[0])
+            served.setblocking(False)
+            sending = asyncio.create_task(loop.sock_sendall(served, bytes(2**26)))
+            return client, sending
+
+        (slow, to_slow), (_, to_other), (_, to_stalled) = download(ours), download(other), download(ours)
+        assert ours.getsockname()[1] in listening_addresses()
+        cutting = asyncio.create_task(cut_stalled_connections({ours.getsockname()[1]}))
+        try:
+            while not to_stalled.done():
+                await asyncio.sleep(0.1)
+                slow.recv(2**17)
+            await asyncio.sleep(0.1)
+            assert isinstance(to_stalled.exception(), ConnectionError)
+            assert (to_slow.done(), to_other.done()) == (False, False)
+        finally:
+            for task in (cutting, to_slow, to_other):
+                task.cancel()
+            await asyncio.wait([cutting, to_slow, to_other])

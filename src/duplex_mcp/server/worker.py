@@ -122,6 +122,8 @@ class Worker:
             lambda: set(self.calls) <= {here} and not self.relays.outgoing, CLEAN_UP_SECONDS
         ):
             logger.warning("Some calls did not stop within %g s of being cancelled", CLEAN_UP_SECONDS)
+            for call in self.calls.foreground - {here}:  # or their open requests would keep the host from exiting
+                self.spawn(call.link.finish(shut_down()))
 
     async def _wait_for_calls_elsewhere(self, grace: float) -> None:
         """A session that ends with this worker may have calls on others, whose results need its stream here."""
