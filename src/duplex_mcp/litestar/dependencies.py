@@ -117,7 +117,7 @@ class _Resolution:
         return _RESERVED[name](request) if name in _RESERVED else self._parameter(request, field)
 
     def _parameter(self, request: Request[Any, Any, Any], field: FieldDefinition) -> Any:
-        """A header, cookie, query or path parameter, converted and checked."""
+        """A header, cookie or query parameter, converted and checked."""
         declared = field.kwarg_definition
         if not field.is_non_marker_parameter_field and (
             layered := self._handler.resolve_layered_parameters().get(field.name)
@@ -126,8 +126,6 @@ class _Resolution:
         kind, alias = ParamType.QUERY, field.name
         if isinstance(declared, ParameterKwarg):
             kind, alias = declared.param_type, declared.name or alias
-        if field.name in request.path_params:
-            kind = ParamType.PATH
         source = getattr(request, _SOURCES[kind])
         if alias not in source:
             if field.has_default or field.is_optional:

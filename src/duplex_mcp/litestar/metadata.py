@@ -39,8 +39,8 @@ def metadata_url(resource: str, paths: list[str]) -> str:
     return url._replace(path=public.removesuffix(own) + WELL_KNOWN + own).geturl()
 
 
-def publish_metadata(auth: BearerAuth, handler: ASGIRouteHandler, paths: list[str]) -> None:
-    """Add it to the handler's application, under the handler's prefix and at the root, where no other route is."""
+def publish_metadata(auth: BearerAuth, app: Litestar, prefix: str, paths: list[str]) -> None:
+    """Add it to the application, under the routes' prefix and at the root, wherever no other route is."""
     document = dump(auth.metadata)
 
     async def metadata(scope: Scope, receive: Receive, send: Send) -> None:
@@ -53,8 +53,6 @@ def publish_metadata(auth: BearerAuth, handler: ASGIRouteHandler, paths: list[st
         await send({"type": "http.response.start", "status": status, "headers": headers})
         await send(body)
 
-    app: Litestar = handler.app
-    prefix = join_paths(layer.path for layer in handler.ownership_layers[1:] if isinstance(layer, Router))
     wanted = {
         join_paths([WELL_KNOWN]),
         join_paths([WELL_KNOWN, urlsplit(auth.resource).path]),

@@ -1,5 +1,6 @@
 """The plugin that adds a server's routes to a Litestar application."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Unpack
@@ -8,9 +9,11 @@ from litestar import Litestar, Router
 from litestar.config.app import AppConfig
 from litestar.config.cors import CORSConfig
 from litestar.di import Provide
+from litestar.exceptions import HTTPException
 from litestar.handlers import ASGIRouteHandler
 from litestar.plugins import InitPlugin
-from litestar.types import Guard
+from litestar.types import Guard, Scope
+from litestar.utils import join_paths
 from typing_extensions import TypedDict
 
 from duplex_mcp.litestar import http_sse, streamable
@@ -25,6 +28,8 @@ from duplex_mcp.litestar.routes import Endpoint, route
 from duplex_mcp.litestar.service import Service
 from duplex_mcp.server.notifier import Notifier
 from duplex_mcp.server.server import Server, core_of
+
+logger = logging.getLogger("duplex_mcp")
 
 DEFAULT_PATH = "/mcp"
 DEFAULT_SSE_PATH = "/sse"
@@ -92,13 +97,16 @@ class MCPPlugin(InitPlugin):
         return app_config
 
     def _join(self, handler: ASGIRouteHandler) -> None:
+        prefix = join_paths(layer.path for layer in handler.ownership_layers[1:] if isinstance(layer, Router))
+        if "{" in prefix:  # Litestar would answer each request with a bare 500
+            raise ValueError(f"MCP routes cannot be under a path parameter, as in {prefix!r}: use a header or a query")
         app = self._app = handler.app
         catalog = core_of(self._server).catalog
         catalog.injector = Dependencies(handler, catalog.injector)
         if app.cors_config:
             app.cors_config = CORSWithMCP(app.cors_config, catalog, bearer=self._auth is not None)
         if self._auth:
-            publish_metadata(self._auth, handler, self._entry_paths)
+            publish_metadata(self._auth, app, prefix, self._entry_paths)
 
     async def close_gracefully(self, *, grace: float | None = None) -> None:
         """Refuse new work with 503, let running calls finish, end every stream, and remove this worker's sessions.
@@ -123,7 +131,19 @@ def create_app(server: Server, **options: Unpack[_PluginOptions]) -> Litestar:
     given = options.get("allowed_origins", ())
     origins = options["allowed_origins"] = [given] if isinstance(given, str) else list(given)
     cors = CORSConfig(allow_origins=[origin.lower().rstrip("/") for origin in origins]) if origins else None
-    return Litestar(plugins=[MCPPlugin(server, **options)], cors_config=cors, openapi_config=None, logging_config=None)
+    return Litestar(
+        plugins=[MCPPlugin(server, **options)],
+        cors_config=cors,
+        openapi_config=None,
+        logging_config=None,
+        after_exception=[_log_failure],
+    )
+
+
+async def _log_failure(error: Exception, scope: Scope) -> None:
+    """Litestar logs nothing unless it may configure logging, which is the host's to do."""
+    if not isinstance(error, HTTPException) or error.status_code >= 500:
+        logger.error("A request for %r failed", scope["path"], exc_info=error)
 
 
 def _checked_paths(**paths: str) -> list[str]:

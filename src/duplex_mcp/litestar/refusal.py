@@ -11,7 +11,13 @@ Headers: TypeAlias = Sequence[tuple[bytes, bytes]]
 
 RETRY_AFTER = (b"retry-after", b"1")
 
-_STATUS_BY_CODE = {errors.METHOD_NOT_FOUND: 404, errors.UNAVAILABLE: 503, errors.CALL_LOST: 410, errors.FORBIDDEN: 403}
+_STATUS_BY_CODE = {
+    errors.METHOD_NOT_FOUND: 404,
+    errors.UNAVAILABLE: 503,
+    errors.CALL_LOST: 410,
+    errors.FORBIDDEN: 403,
+    errors.INTERNAL_ERROR: 500,
+}
 _STATUS_BY_LIMIT = {"body_bytes": 413, "nesting": 400, "batch_size": 400, "request_state_bytes": 400}
 
 

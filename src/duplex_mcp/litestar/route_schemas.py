@@ -7,6 +7,7 @@ purpose, because the real one may have OpenAPI turned off or keep the route out 
 import json
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,9 +15,10 @@ from litestar import Litestar, MediaType
 from litestar.handlers import HTTPRouteHandler
 from litestar.routes import HTTPRoute
 from litestar.serialization import encode_json
+from pydantic import BaseModel, PydanticUserError, TypeAdapter
 
 from duplex_mcp.protocol.jsonrpc import JSONObject
-from duplex_mcp.server.json_schema import drop_optional_nulls, inline, map_children
+from duplex_mcp.server.json_schema import drop_optional_nulls, inline, map_children, output_schema
 
 BODY = "data"  # Litestar's name for it
 
@@ -56,19 +58,36 @@ def output_of(handler: HTTPRouteHandler) -> tuple[JSONObject | None, bool]:
     """The schema of the structured result, if it is known, and whether that wraps the response in "result"."""
     if handler.media_type != MediaType.JSON or any(layer.after_request for layer in handler.ownership_layers):
         return None, False
+    declared, definitions = _result_by_pydantic(handler) or _result_by_litestar(handler)
+    if not declared:
+        return None, False
+    schema = _plain(declared, definitions)
+    if schema.get("type") == "object":
+        return schema, False
+    return _plain({"type": "object", "properties": {"result": declared}, "required": ["result"]}, definitions), True
 
+
+def _result_by_pydantic(handler: HTTPRouteHandler) -> tuple[JSONObject, JSONObject] | None:
+    """Litestar describes a model as it is read. Excluded fields and serializers change how it is written."""
+    returns = handler.parsed_return_field
+    if not handler.resolve_return_dto() and returns.match_predicate_recursively(
+        lambda part: part.is_subclass_of(BaseModel)
+    ):
+        by_alias = any(getattr(plugin, "prefer_alias", False) for plugin in handler.app.plugins.openapi)
+        with suppress(PydanticUserError):
+            schema = output_schema(TypeAdapter(returns.annotation), by_alias=by_alias)
+            return schema, schema.pop("$defs", {})
+    return None
+
+
+def _result_by_litestar(handler: HTTPRouteHandler) -> tuple[JSONObject, JSONObject]:
     async def result_only() -> None:
         """Without the body: one model has one schema, but is read by its aliases and may be written by its names."""
 
     result_only.__annotations__["return"] = handler.parsed_return_field.raw
     operation, definitions = _describe("/", handler, "GET", result_only)
     content = operation["responses"].get("200", {}).get("content", {})
-    if not (declared := content.get(MediaType.JSON.value, {}).get("schema")):
-        return None, False
-    schema = _plain(declared, definitions)
-    if schema.get("type") == "object":
-        return schema, False
-    return _plain({"type": "object", "properties": {"result": declared}, "required": ["result"]}, definitions), True
+    return content.get(MediaType.JSON.value, {}).get("schema", {}), definitions
 
 
 def _describe(

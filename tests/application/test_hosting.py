@@ -1,0 +1,176 @@
+"""Beside an application's other settings, and inside other frameworks."""
+
+from typing import Annotated
+
+import pytest
+from fastapi import FastAPI
+from litestar import Litestar, Router, post
+from litestar.config.compression import CompressionConfig
+from litestar.config.cors import CORSConfig
+from litestar.config.csrf import CSRFConfig
+from litestar.exceptions import NotAuthorizedException, PermissionDeniedException
+from litestar.middleware import AbstractAuthenticationMiddleware, AuthenticationResult
+from pydantic import BaseModel
+from starlette.applications import Starlette
+
+from duplex_mcp import Context, Header, Principal, Server
+from duplex_mcp.litestar import MCPPlugin, create_app
+from tests.support.serving import serving
+from tests.support.wire import SESSION, STATELESS, accept, text_of, wire
+
+ORIGIN = "https://app.example.com"
+TRANSPORTS = [("/mcp", SESSION), ("/mcp", STATELESS), ("/sse", SESSION)]
+
+
+class Sure(BaseModel):
+    sure: bool
+
+
+@pytest.fixture
+def server():
+    server = Server("hosted")
+
+    @server.tool
+    async def ask(ctx: Context) -> str:
+        return (await ctx.elicit("Sure?", Sure)).action
+
+    @server.tool
+    async def whoami(ctx: Context) -> str:
+        return f"{ctx.user} {ctx.auth} {ctx.headers['x-user']} {ctx.principal and ctx.principal.subject}"
+
+    server.tool(lambda: "wiped", name="wipe", scopes=["admin"])
+    return server
+
+
+async def talks_back(url, revision, **options):
+    """Each step waits for a message on a stream that is still open, so one that is held back hangs."""
+    async with wire(url, revision, **options) as client:
+        client.answers["elicitation/create"] = accept(sure=True)
+        await client.watch()
+        return text_of(await client.call("ask")) == "accept"
+
+
+class ByHeader(AbstractAuthenticationMiddleware):
+    async def authenticate_request(self, connection):
+        if "x-user" not in connection.headers:
+            raise NotAuthorizedException
+        return AuthenticationResult(user=connection.headers["x-user"], auth="header")
+
+
+def not_eve(connection, _):
+    if connection.user == "eve":
+        raise PermissionDeniedException
+
+
+async def test_the_applications_middleware_and_guards_apply(server, http, revision):
+    app = Litestar(plugins=[MCPPlugin(server)], middleware=[ByHeader], guards=[not_eve], logging_config=None)
+    async with serving(app) as url, wire(f"{url}/mcp", revision, headers={"X-User": "ada"}) as client:
+        assert text_of(await client.call("whoami")) == "ada header ada None"
+        for path in ("/mcp", "/sse", "/message"):
+            assert (await http.post(url + path)).status == 401
+            assert (await http.post(url + path, headers={"X-User": "eve"})).status == 403
+
+
+async def test_identify_binds_sessions_and_gives_scopes(server):
+    async def identify(connection):
+        return Principal(connection.user, scopes=frozenset(["admin"] if connection.user == "ada" else []))
+
+    app = Litestar(plugins=[MCPPlugin(server, identify=identify)], middleware=[ByHeader], logging_config=None)
+    async with (
+        serving(app) as url,
+        wire(f"{url}/mcp", headers={"X-User": "ada"}) as ada,
+        wire(f"{url}/mcp", headers={"X-User": "bob"}) as bob,
+    ):
+        assert text_of(await ada.call("whoami")) == "ada header ada ada"
+        assert text_of(await ada.call("wipe")) == "wiped"
+        assert (await ada.post(ada.message("ping"), **{"X-User": "bob"})).status == 404
+        assert (await bob.post(bob.message("tools/call", {"name": "wipe"}))).status == 403
+
+
+async def test_scopes_fail_closed_where_nobody_is_identified(server, revision):
+    async with serving(server) as url, wire(f"{url}/mcp", revision) as client:
+        response = await client.post(client.message("tools/call", {"name": "wipe"}))
+        assert response.status == 403
+        assert "give MCPPlugin `auth` or `identify`" in (await response.json())["error"]["message"]
+
+
+@pytest.mark.parametrize(("path", "revision"), TRANSPORTS)
+@pytest.mark.parametrize("under_router", [False, True])
+async def test_beside_compression_and_csrf(server, http, path, revision, under_router):
+    @post("/form")
+    async def form() -> None:
+        pass
+
+    plugin = MCPPlugin(server)
+    app = Litestar(
+        [form, Router("/", route_handlers=[plugin.router])] if under_router else [form],
+        plugins=[] if under_router else [plugin],
+        compression_config=CompressionConfig("gzip"),
+        csrf_config=CSRFConfig("secret", exclude_from_csrf_key="no_csrf"),
+        logging_config=None,
+    )
+    async with serving(app) as url:
+        assert await talks_back(url + path, revision, headers={"Accept-Encoding": "gzip"})
+        assert (await http.post(f"{url}/form")).status == 403
+
+
+async def preflight(http, url, names, origin=ORIGIN):
+    asking = {"Origin": origin, "Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": names}
+    response = await http.options(url, headers=asking)
+    allowed = response.headers.get("Access-Control-Allow-Headers", "").lower().split(", ")
+    return response.status == 204 and set(names.split(", ")) <= set(allowed)
+
+
+@pytest.mark.parametrize("host", ["listed headers", "any header", "create_app"])
+async def test_cors_allows_and_exposes_the_protocols_headers(server, http, host):
+    if host == "create_app":
+        app = create_app(server, allowed_origins=[ORIGIN])
+    else:
+        cors = CORSConfig(allow_origins=[ORIGIN], allow_headers=["X-Own" if host == "listed headers" else "*"])
+        app = Litestar(plugins=[MCPPlugin(server, allowed_origins=[ORIGIN])], cors_config=cors, logging_config=None)
+    async with serving(app) as url, wire(f"{url}/mcp", headers={"Origin": ORIGIN}) as client:
+        names = "content-type, x-own, mcp-session-id, mcp-protocol-version, mcp-method, mcp-name, last-event-id"
+        assert await preflight(http, client.url, names)
+        assert not await preflight(http, client.url, names, "https://other.example.com")
+        assert await preflight(http, client.url, "x-other") == (host != "listed headers")
+
+        @server.tool
+        async def late(region: Annotated[str, Header("Region")]) -> None:
+            pass
+
+        assert await preflight(http, client.url, "mcp-param-region")
+        response = await client.post(client.message("ping"))
+        assert response.headers["Access-Control-Allow-Origin"] == ORIGIN
+        assert {"Mcp-Session-Id", "WWW-Authenticate"} <= {
+            *response.headers["Access-Control-Expose-Headers"].split(", ")
+        }
+
+
+@pytest.mark.parametrize("framework", [Starlette, FastAPI])
+@pytest.mark.parametrize("prefix", ["/agents/v1", "/mcp"])
+async def test_mounted_in_another_framework(server, framework, prefix):
+    host = framework()
+    host.mount(prefix, create_app(server))
+    async with serving(host) as url:
+        for path, revision in TRANSPORTS:
+            assert await talks_back(url + prefix + path, revision)
+
+
+async def test_a_mounted_server_that_cannot_start_says_why(http, caplog):
+    def lifespan(server):
+        raise OSError("no database")
+
+    miswritten = Server("miswritten")
+    miswritten.tool(lambda *words: None, name="tool")
+    (host := Starlette()).mount("/a", create_app(miswritten))
+    host.mount("/b", create_app(Server("broken", lifespan=lifespan)))
+    async with serving(host) as url:
+        first, second = [await http.post(f"{url}/{name}/mcp") for name in "ab"]
+        assert (first.status, second.status) == (500, 500)
+        assert "cannot be passed by name" in await first.text()
+    assert "no database" in caplog.text
+
+
+def test_a_prefix_with_a_parameter_is_refused(server):
+    with pytest.raises(ValueError, match="under a path parameter"):
+        Litestar([Router("/{tenant:str}", route_handlers=[MCPPlugin(server).router])], logging_config=None)
