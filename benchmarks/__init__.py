@@ -1,0 +1,1 @@
+"""duplex-mcp beside the other Python SDKs. docs/performance.md gives the method."""

@@ -1,0 +1,44 @@
+"""Keeping a server busy."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+
+from benchmarks.caller import Caller, calling
+from benchmarks.processes import Service
+
+CLIENTS = 32
+Action = Callable[[Caller], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class Load:
+    latencies: list[float]
+    seconds: float
+    cpu_seconds: list[float]  # of the server, then of each process behind it
+
+    def microseconds_per_call(self, process: int = 0) -> float:
+        return self.cpu_seconds[process] / len(self.latencies) * 1e6
+
+
+async def apply_load(
+    services: Sequence[Service], revision: str, action: Action, seconds: float, clients: int = CLIENTS
+) -> Load:
+    """Each client repeats `action` on the first service until the time is up. Handshakes are not counted."""
+    latencies: list[float] = []
+
+    async def repeat(caller: Caller) -> None:
+        while (now := time.perf_counter()) < start + seconds:
+            await action(caller)
+            latencies.append(time.perf_counter() - now)
+
+    async with AsyncExitStack() as stack:
+        callers = [await stack.enter_async_context(calling(services[0].port, revision)) for _ in range(clients)]
+        before = [service.cpu_seconds() for service in services]
+        start = time.perf_counter()
+        await asyncio.gather(*map(repeat, callers))
+        elapsed = time.perf_counter() - start
+        used = [service.cpu_seconds() - cpu for service, cpu in zip(services, before, strict=True)]
+    return Load(latencies, elapsed, used)

@@ -1,0 +1,50 @@
+"""duplex-mcp on Redis."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from statistics import median
+
+from benchmarks.caller import SESSION, STATELESS, Caller
+from benchmarks.load import apply_load
+from benchmarks.processes import Service, serve_ours, serve_redis
+from benchmarks.trials import Figures, Sampler
+from benchmarks.wire import HOST
+
+
+@asynccontextmanager
+async def _deployment(*, on_redis: bool, workers: int = 1) -> AsyncIterator[list[Service]]:
+    if on_redis:
+        async with (
+            serve_redis() as redis,
+            serve_ours("--workers", str(workers), "--backend", f"redis://{HOST}:{redis.port}") as server,
+        ):
+            yield [server, redis]
+    else:
+        async with serve_ours() as server:
+            yield [server]
+
+
+@asynccontextmanager
+async def session_call(*, on_redis: bool) -> AsyncIterator[Sampler]:
+    async def sample(seconds: float) -> Figures:
+        busy = await apply_load(services, SESSION, Caller.add, seconds)
+        alone = await apply_load(services, SESSION, Caller.add, seconds / 2, clients=1)
+        figures = {"server CPU, µs": busy.microseconds_per_call(), "latency, µs": median(alone.latencies) * 1e6}
+        return figures | ({"redis-server CPU, µs": busy.microseconds_per_call(1)} if on_redis else {})
+
+    async with _deployment(on_redis=on_redis) as services:
+        yield sample
+
+
+@asynccontextmanager
+async def throughput(workers: int) -> AsyncIterator[Sampler]:
+    async def sample(seconds: float) -> Figures:
+        figures = {}
+        for era, revision in (("stateless", STATELESS), ("session", SESSION)):
+            load = await apply_load(services, revision, Caller.add, seconds)
+            figures[f"{era}, calls/s"] = len(load.latencies) / load.seconds
+            figures[f"{era}, cores that the server got"] = load.cpu_seconds[0] / load.seconds
+        return figures
+
+    async with _deployment(on_redis=True, workers=workers) as services:
+        yield sample

@@ -1,0 +1,60 @@
+"""Servers side by side."""
+
+import json
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from benchmarks.answers import expect, result_of
+from benchmarks.caller import HANDSHAKE, META, SESSION, calling, listening
+from benchmarks.load import CLIENTS, Action, apply_load
+from benchmarks.processes import serve, spawned, stdio_command
+from benchmarks.trials import Figures, Sampler
+
+IDLE_SESSIONS = 1000
+
+
+@asynccontextmanager
+async def server_cpu(
+    contender: str, revision: str, action: Action, *, clients: int = CLIENTS, **environment: str
+) -> AsyncIterator[Sampler]:
+    async def sample(seconds: float) -> Figures:
+        return {"µs": (await apply_load([server], revision, action, seconds, clients)).microseconds_per_call()}
+
+    async with serve(contender, **environment) as server:
+        yield sample
+
+
+@asynccontextmanager
+async def idle_memory(contender: str) -> AsyncIterator[Sampler]:
+    async def sample(_: float) -> Figures:
+        # A new process each time, as a used one has free memory to fill. The first sessions pay for late imports.
+        async with serve(contender) as server, listening(server.port, 50), calling(server.port, SESSION) as caller:
+            await caller.add()
+            before = server.resident_bytes()
+            async with listening(server.port, IDLE_SESSIONS) as streams:
+                await caller.add()
+                grown = server.resident_bytes() - before
+                expect(all(stream.is_waiting for stream in streams), "open streams", "a closed one")
+        return {"KiB": grown / IDLE_SESSIONS / 1024}
+
+    yield sample
+
+
+@asynccontextmanager
+async def first_answer(contender: str, *, has_sessions: bool) -> AsyncIterator[Sampler]:
+    method, params = ("initialize", HANDSHAKE) if has_sessions else ("server/discover", {"_meta": META})
+    request = json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}).encode() + b"\n"
+
+    async def sample(_: float) -> Figures:
+        start = time.perf_counter()
+        async with spawned(*stdio_command(contender)) as process:
+            process.stdin.write(request)
+            line = await process.stdout.readline()
+            elapsed = time.perf_counter() - start
+        expect(line.startswith(b"{"), "a JSON-RPC message", line)
+        result = result_of(json.loads(line), 1)
+        expect("tools" in result.get("capabilities", ()), "a server with tools", result)
+        return {"ms": elapsed * 1e3}
+
+    yield sample

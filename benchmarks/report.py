@@ -1,0 +1,76 @@
+"""The figures as Markdown, which reads well in a terminal too."""
+
+import os
+import platform
+import re
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from shutil import which
+from subprocess import check_output
+
+import psutil
+
+from benchmarks.processes import CONTENDERS, OURS, PEERS
+from benchmarks.trials import Line
+
+START, END = "<!-- figures -->", "<!-- /figures -->"
+
+
+def figure(value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
+
+
+def tables(lines: list[Line]) -> str:
+    versus = [line for line in lines if line.row.has_peers]
+    alone = [line for line in lines if not line.row.has_peers]
+    parts = []
+    if versus:
+        head = ["Measure", *CONTENDERS, "Ratio to best peer", "Must reach", "Aim", "Verdict"]
+        parts.append(_table(head, [_beside_peers(line) for line in versus]))
+        reasons = dict.fromkeys(item for line in versus for item in line.row.not_served.items())
+        parts.append("\n".join(f"- Not served by {name}: {reason}." for name, reason in reasons))
+    if alone:
+        parts.append(_table([OURS, "From", "To", "Ratio", "Must reach", "Verdict"], [_alone(line) for line in alone]))
+    if any(line.row.name == "workers" for line in alone):
+        parts.append("The load generator and redis-server share the cores with the workers.")
+    return "\n\n".join(filter(None, parts))
+
+
+def _beside_peers(line: Line) -> list[str]:
+    row = line.row
+    values = ["not served" if name in row.not_served else figure(line.values.get(name)) for name in CONTENDERS]
+    return [f"{row.title} ({line.label})", *values, figure(line.ratio), figure(row.must), figure(row.aim), line.verdict]
+
+
+def _alone(line: Line) -> list[str]:
+    row = line.row
+    values = [f"{name}: {figure(line.values[name])}" if name in line.values else "" for name in row.trials]
+    return [f"{row.title} ({line.label})", *values, figure(line.ratio), figure(row.must), line.verdict]
+
+
+def _table(head: list[str], body: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(head, *body, strict=True)]
+    rule = ["-" * width for width in widths]
+    return "\n".join(f"| {' | '.join(map(str.ljust, cells, widths))} |" for cells in (head, rule, *body))
+
+
+def setting() -> str:
+    """The versions and the hardware."""
+    versions = [f"Python {platform.python_version()}"]
+    for name in (OURS, *PEERS, "litestar", "pydantic", "uvicorn", "uvloop", "aiohttp"):
+        with suppress(PackageNotFoundError):
+            versions.append(f"{name} {version(name)}")
+    if which("redis-server"):
+        redis = re.findall(r"v=(\S+)", check_output(["redis-server", "--version"], text=True))
+        versions.append(f"redis-server {redis[0]}")
+    models = re.findall(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
+    cores, memory = len(os.sched_getaffinity(0)), psutil.virtual_memory().total / 2**30
+    return f"Versions: {', '.join(versions)}.\n\nHardware: {models[0]}, {cores} cores, {memory:.0f} GiB, Linux."
+
+
+def with_figures(page: str, figures: str) -> str:
+    before, rest = page.split(START)
+    return f"{before}{START}\n\n{figures}\n\n{END}{rest.split(END)[1]}"

@@ -1,0 +1,28 @@
+"""The official SDK, `mcp`."""
+
+from mcp.server.mcpserver import Context, MCPServer
+from mcp_types import InputRequiredResult
+from workload import QUESTION, STREAMING, Addend, add, form_request, searches
+
+server = MCPServer("bench", log_level="WARNING")
+INPUT_REQUIRED = InputRequiredResult(input_requests={"addend": form_request()})
+
+for tool in (add, *searches()):
+    server.add_tool(tool)
+
+
+@server.tool()
+async def ask(a: int, ctx: Context) -> int | InputRequiredResult:
+    if STREAMING:
+        return a + (await ctx.elicit(QUESTION, Addend)).data.b
+    if not ctx.input_responses:
+        return INPUT_REQUIRED
+    return a + Addend.model_validate(ctx.input_responses["addend"].content).b
+
+
+def create_app():
+    return server.streamable_http_app(json_response=not STREAMING)
+
+
+if __name__ == "__main__":
+    server.run()

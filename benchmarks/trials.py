@@ -1,0 +1,84 @@
+"""Rows, and the one way of running them: a warm-up, interleaved rounds, and medians."""
+
+import asyncio
+import gc
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from dataclasses import dataclass, field
+from statistics import median
+
+from benchmarks.answers import BenchmarkError
+from benchmarks.processes import OURS, PEERS
+
+STEP_TIMEOUT = 90
+
+Figures = dict[str, float]  # by label, with its unit
+Sampler = Callable[[float], Awaitable[Figures]]  # measures once, for about this many seconds
+Trial = Callable[[], AbstractAsyncContextManager[Sampler]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """Either SDKs side by side, or two set-ups of duplex-mcp, the second of which is judged against the first."""
+
+    name: str
+    title: str
+    trials: Mapping[str, Trial]
+    not_served: Mapping[str, str] = field(default_factory=dict)
+    must: float | None = None
+    aim: float | None = None
+    is_slow: bool = False  # each sample starts afresh and takes seconds: no warm-up, and two rounds fewer
+
+    @property
+    def has_peers(self) -> bool:
+        return OURS in self.trials
+
+
+@dataclass(frozen=True)
+class Line:
+    """One figure of a row, for each trial."""
+
+    row: Row
+    label: str
+    values: dict[str, float]
+
+    @property
+    def ratio(self) -> float | None:
+        if self.row.has_peers:
+            subject = self.values.get(OURS)
+            base = min((value for name, value in self.values.items() if name in PEERS), default=None)
+        else:
+            base, subject = map(self.values.get, self.row.trials)
+        return subject / base if subject is not None and base else None
+
+    @property
+    def verdict(self) -> str:
+        if self.ratio is None or self.row.must is None:
+            return ""
+        if self.ratio > self.row.must:
+            return "falls short"
+        return "aim met" if self.row.aim and self.ratio <= self.row.aim else "reached"
+
+
+async def measure(row: Row, *, only: list[str], rounds: int, seconds: float) -> list[Line]:
+    names = [name for name in row.trials if (name if row.has_peers else OURS) in only]
+    samples: dict[str, dict[str, list[float]]] = {}
+    async with AsyncExitStack() as stack:
+        samplers: dict[str, Sampler] = {}
+        try:
+            for name in names:
+                async with asyncio.timeout(STEP_TIMEOUT):
+                    samplers[name] = await stack.enter_async_context(row.trials[name]())
+                    if not row.is_slow:
+                        await samplers[name](seconds / 2)
+            for number in range(max(1, rounds - 2) if row.is_slow else rounds):
+                for name in names[::-1] if number % 2 else names:
+                    gc.collect()  # the load generator's, so that none falls within a sample
+                    async with asyncio.timeout(STEP_TIMEOUT):
+                        for label, value in (await samplers[name](seconds)).items():
+                            samples.setdefault(label, {}).setdefault(name, []).append(value)
+        except TimeoutError:
+            raise BenchmarkError(f"{name}: no result within {STEP_TIMEOUT} s") from None
+        except (BenchmarkError, OSError) as error:
+            raise BenchmarkError(f"{name}: {error}") from error
+    return [Line(row, label, {name: median(taken[name]) for name in taken}) for label, taken in samples.items()]
