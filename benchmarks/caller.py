@@ -1,5 +1,6 @@
 """The load generator's side of MCP, on either era. Every request has a new id, and every sum new operands."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 from itertools import count
@@ -97,13 +98,18 @@ async def calling(port: int, revision: str) -> AsyncIterator[Caller]:
 async def listening(port: int, sessions: int) -> AsyncIterator[list[Connection]]:
     """Open this many sessions, each with its stream."""
     streams: list[Connection] = []
-    try:
+    numbers = iter(range(sessions))
+
+    async def open_some() -> None:
         async with calling(port, SESSION) as caller:
-            for _ in range(sessions):
-                await caller.initialize()
+            for _ in numbers:
                 streams.append(stream := await Connection.open(port))
                 await stream.send("GET", caller.headers)
                 expect(stream.is_stream, "an event stream", stream.headers)
+                await caller.initialize()
+
+    try:
+        await asyncio.gather(*(open_some() for _ in range(8)))
         yield streams
     finally:
         for stream in streams:
