@@ -14,7 +14,8 @@ ASK = request(3, "tools/call", {"name": "ask"})
 
 
 def subscription(number):
-    return request(2, "resources/subscribe", {"uri": f"app://notes/{number}"})
+    """URIs repeat, or pydantic's cache of 16,384 strings would look like a leak as it filled."""
+    return request(2, "resources/subscribe", {"uri": f"app://notes/{number % 50}"})
 
 
 async def abandon_streamable(http, url, number):

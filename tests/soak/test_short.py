@@ -1,5 +1,9 @@
 """The soak test, small enough for every run."""
 
+import sys
+
+import pytest
+
 from tests.soak import abandonment, delivery
 
 
@@ -10,6 +14,7 @@ async def test_nothing_is_lost_doubled_or_out_of_order():
     assert all(figures[name] for name in ("calls", "streams cut by clients", "streams ended by workers"))
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="memory is read from /proc")
 async def test_abandoned_sessions_and_calls_leave_nothing():
     figures = await abandonment.leave_behind(sessions=400, warm_up=200, idle=1.5)
     assert abandonment.complaints(figures) == []

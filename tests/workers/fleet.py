@@ -5,11 +5,12 @@ import json
 import os
 import secrets
 import signal
+import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
-from tests.support.serving import CLI, free_port, process_serving
+from tests.support.serving import CLI, process_serving
 from tests.support.wire import SESSION, SESSION_REVISIONS, STATELESS, text_of
 
 PATIENCE = 20
@@ -28,12 +29,19 @@ SESSION_WAYS = WAYS[1:]
 EVERY_WAY = [("/mcp", STATELESS), *((path, revision) for path in ("/mcp", "/sse") for revision in SESSION_REVISIONS)]
 
 
+def lasting_port():
+    """Below the ports that the system gives to clients, one of which might take it while its worker is down."""
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", 20_000 + secrets.randbelow(12_000))) as probe:
+            return probe.getsockname()[1]
+
+
 class Worker:
     """It keeps its port across restarts."""
 
     def __init__(self, name, command, folder, env):
         self.name = name
-        self.port = free_port()
+        self.port = lasting_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self._command = [*command, "--port", self.port]
         self._env = {**env, "WORKER_NAME": name}
@@ -48,9 +56,12 @@ class Worker:
         self.kill()
         log = self._stack.enter_context(self._log.open("a"))
         output = {"stdout": log, "stderr": log, "start_new_session": True}
-        self.process = self._stack.enter_context(
-            process_serving(*self._command, port=self.port, env=self._env, **output)
-        )
+        try:
+            serving = process_serving(*self._command, port=self.port, env=self._env, **output)
+            self.process = self._stack.enter_context(serving)
+        except AssertionError as error:
+            error.add_note(self.log)
+            raise
         self._stack.callback(self._kill_group)
 
     def _kill_group(self):
