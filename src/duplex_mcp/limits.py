@@ -31,7 +31,7 @@ class Limits:
     calls: int = 10_000
     suspended_calls: int = 5000
     retry_cache_bytes: int = 64 * MIB
-    tasks: int = 10_000
+    tasks: int = 100_000
     task_timeout: float = 86_400.0
     task_retention: float = 3600.0
     listeners: int = 20_000

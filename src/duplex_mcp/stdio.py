@@ -1,4 +1,7 @@
-"""The stdio transport: one JSON-RPC message a line."""
+"""The stdio transport: one JSON-RPC message a line.
+
+Threads do the reading and writing, not the event loop's pipes, so that files, terminals and Windows work too.
+"""
 
 import asyncio
 import os
@@ -6,23 +9,25 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import BinaryIO
 
+from duplex_mcp.limits import MIB
 from duplex_mcp.server.connection import Connection
 from duplex_mcp.server.server import Server, core_of
+from duplex_mcp.server.threads import Threads
 
 
 @cache
-def claim_streams() -> tuple[BinaryIO, BinaryIO]:
+def claim_streams() -> tuple[BinaryIO, int]:
     """Keep the real input and output for the protocol, and return them.
 
     From here on, whatever this process or a child of it prints goes to standard error, and what it reads is empty.
     Text that `print` has buffered so far is not flushed first, so that goes to standard error too.
     """
-    source, sink = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    source, sink = os.fdopen(os.dup(0), "rb"), os.dup(1)
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)
     os.dup2(2, 1)
@@ -35,45 +40,86 @@ def serve_stdio(server: Server) -> None:
     asyncio.run(_serve(server, *claim_streams()))
 
 
-async def _serve(server: Server, source: BinaryIO, sink: BinaryIO) -> None:
-    # Threads, not the event loop's pipes: these also work on files, terminals and Windows.
+async def _serve(server: Server, source: BinaryIO, sink: int) -> None:
     loop, core = asyncio.get_running_loop(), core_of(server)
-    writer = ThreadPoolExecutor(1, thread_name_prefix="duplex-mcp-stdout")
     ended = asyncio.Event()
-
-    async def send(message: bytes) -> None:
-        try:
-            await loop.run_in_executor(writer, _write_all, sink, message + b"\n")
-        except OSError:
-            ended.set()
+    output = _Output(sink, on_broken=ended.set)
 
     async def drain() -> None:
         await core.running_worker().drain(core.limits.shutdown_grace)
         ended.set()
 
-    async with server.connect(send) as connection:
-        with suppress(NotImplementedError, RuntimeError):  # on Windows, or off the main thread
-            loop.add_signal_handler(signal.SIGTERM, lambda: core.running_worker().spawn(drain()))
+    async with server.connect(output.send) as connection:
+        worker = core.running_worker()
+        _on_sigterm(lambda: loop.call_soon_threadsafe(lambda: worker.spawn(drain())))
         reading = (source, core.limits.body_bytes, connection, loop, ended.set)
         threading.Thread(target=_read_lines, args=reading, name="duplex-mcp-stdin", daemon=True).start()
         await ended.wait()
         await connection.finish()
+    await output.flush(core.limits.write_timeout)
+
+
+def _on_sigterm(action: Callable[[], object]) -> None:
+    """Not `loop.add_signal_handler`: through its pipe, terminating a forked child would reach this process."""
+    server_pid = os.getpid()
+
+    def handle(number: int, frame: object) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        if os.getpid() == server_pid:
+            action()
+        else:
+            signal.raise_signal(number)
+
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handle)
+
+
+class _Output:
+    """Messages that arrive during one write share the next."""
+
+    def __init__(self, sink: int, on_broken: Callable[[], None]) -> None:
+        self._sink = sink
+        self._on_broken = on_broken
+        self._thread = Threads(1)
+        self._waiting = bytearray()
+        self._writer: asyncio.Task[None] | None = None
+
+    async def send(self, message: bytes) -> None:
+        self._waiting += message + b"\n"
+        self._writer = self._writer or asyncio.create_task(self._write())
+        if len(self._waiting) > MIB:
+            await self.flush(None)
+
+    async def flush(self, timeout: float | None) -> None:
+        if self._writer:
+            await asyncio.wait([self._writer], timeout=timeout)
+
+    async def _write(self) -> None:
+        try:
+            while self._waiting:
+                data, self._waiting = self._waiting, bytearray()
+                await self._thread.run(partial(_write_all, self._sink, memoryview(data)))
+        except OSError:
+            self._on_broken()
+        self._writer = None
+
+
+def _write_all(sink: int, data: memoryview) -> None:
+    while data:
+        data = data[os.write(sink, data) :]
 
 
 def _read_lines(
     source: BinaryIO, limit: int, connection: Connection, loop: asyncio.AbstractEventLoop, on_end: Callable[[], None]
 ) -> None:
+    most = limit + len(b"x\r\n")
     with suppress(RuntimeError, CancelledError):  # the loop has stopped
         with suppress(OSError):
-            while line := source.readline(limit + 3):
-                rest = line
-                while len(rest) == limit + 3 and not rest.endswith(b"\n"):  # too long: its start earns the refusal
-                    rest = source.readline(limit + 3)
-                if line := line.strip():
-                    asyncio.run_coroutine_threadsafe(connection.receive(line), loop).result()
+            while line := source.readline(most):
+                part, tail = line, b""
+                while len(part) == most and not part.endswith(b"\n"):  # too long: its two ends earn the refusal
+                    part = source.readline(most)
+                    tail = (tail + part)[-1000:]
+                if message := (line + tail).strip():
+                    asyncio.run_coroutine_threadsafe(connection.receive(message), loop).result()
         loop.call_soon_threadsafe(on_end)
-
-
-def _write_all(sink: BinaryIO, data: bytes) -> None:
-    sink.write(data)
-    sink.flush()

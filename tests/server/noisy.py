@@ -1,14 +1,16 @@
 """A script that serves on stdio, and does all it can to disturb the stream."""
 
 import asyncio
+import multiprocessing
 import os
 import subprocess
 import sys
+import time
 
-from duplex_mcp import Context, Server
+from duplex_mcp import Context, Limits, Server
 
 print("before the server starts")
-server = Server("noisy")
+server = Server("noisy", limits=Limits(shutdown_grace=float(os.environ.get("GRACE", 60))))
 
 
 @server.tool
@@ -29,6 +31,23 @@ async def linger(ctx: Context) -> str:
 @server.tool
 async def ask(ctx: Context):
     await ctx.list_roots()
+
+
+@server.tool
+def stuck():
+    time.sleep(1000)
+
+
+@server.tool
+def fork() -> int:
+    context = multiprocessing.get_context("fork")
+    started = context.Event()
+    child = context.Process(target=lambda: (started.set(), time.sleep(1000)))
+    child.start()
+    started.wait()
+    child.terminate()
+    child.join()
+    return child.exitcode
 
 
 @server.tool

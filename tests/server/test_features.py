@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import pytest
 from pydantic import BaseModel
 
-from duplex_mcp import Cache, Context, Image, Limits, LoggingLevel, MCPError, Server
+from duplex_mcp import Cache, Context, Image, Limits, LoggingLevel, MCPError, Server, ToolError
 from duplex_mcp_types import PromptMessage, TextContent
 from tests.support.serving import serving
 from tests.support.wire import STATELESS, text_of, wire
@@ -263,3 +263,36 @@ async def test_custom_notifications_reach_their_method(server, connect):
     assert (await client.request("acme/poke"))["error"]["code"] == -32602
     with pytest.raises(ValueError, match="belongs to the protocol"):
         server.method("tools/list")
+
+
+async def test_a_uri_is_the_same_when_percent_encoded(server, connect, era):
+    server.resource("app://café/my notes")(lambda: "notes")
+    server.resource("app://städte/{name}")(lambda name: name)
+    client = await connect(server, era)
+    for uri, text in [("app://caf%c3%a9/my%20notes", "notes"), ("app://st%C3%A4dte/K%C3%B6ln", "Köln")]:
+        assert (await read(client, uri))["text"] == text
+    await client.watch("app://caf%C3%A9/my%20notes")
+    await server.notifier.resource_updated("app://café/my notes")
+    assert len(await client.until("notifications/resources/updated")) == 1
+
+
+async def test_a_tool_error_keeps_its_text_anywhere(server, connect):
+    server.tool(lambda: None, name="tool")
+    server.prompt(lambda: "", name="prompt")
+    client = await connect(server)
+
+    @server.use
+    async def refuse(ctx, call_next):
+        raise ToolError("Too many requests")
+
+    assert text_of(await client.call("tool")) == "Too many requests"
+    assert (await client.request("prompts/get", {"name": "prompt"}))["error"]["message"] == "Too many requests"
+
+
+async def test_a_blank_optional_argument_is_absent(server, connect):
+    @server.prompt
+    def count(to: int = 3):
+        return str(to)
+
+    response = await (await connect(server)).request("prompts/get", {"name": "count", "arguments": {"to": ""}})
+    assert response["result"]["messages"][0]["content"]["text"] == "3"

@@ -6,7 +6,7 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel, Field, create_model
 
-from duplex_mcp import Context, Form
+from duplex_mcp import Context, Form, MissingCapabilityError
 from tests.support.wire import SESSION, accept
 
 
@@ -93,7 +93,7 @@ async def test_a_built_form(elicit, era):
 async def test_an_older_client_gets_titled_choices_in_its_own_form(elicit):
     [schema], error = await elicit(built_form(), accept(**{"e-mail": "a", "plan": "xl", "age": -1}), "2025-06-18")
     assert schema["properties"]["plan"] == {"type": "string", "enum": ["s", "l"], "enumNames": ["Small", "Large"]}
-    assert "plan" in error.message and "age" in error.message
+    assert all(f"- {name}:" in error.message for name in ("e-mail", "plan", "age"))
 
 
 async def test_only_acceptance_has_content(elicit):
@@ -106,3 +106,14 @@ def test_mistakes_in_a_built_form():
         Form().string("a").boolean("a")
     with pytest.raises(ValueError, match="'a' needs one or more strings"):
         Form().choice("a", [])
+
+
+async def test_a_form_that_a_revision_cannot_show_is_a_missing_capability(elicit):
+    _, error = await elicit(Form().choices("days", ["mon"]), accept(), "2025-06-18")
+    assert isinstance(error, MissingCapabilityError)
+
+
+async def test_formats_are_checked(elicit):
+    form = Form().string("day", format="date").string("at", format="date-time").string("site", format="uri")
+    _, error = await elicit(form, accept(day="tomorrow", at="2026-01-02T03:04:05Z", site="https://example.com"))
+    assert error.message.count("\n") == 1 and "- day:" in error.message

@@ -1,12 +1,14 @@
 """`replay=True`, across processes that share only their secret keys."""
 
+import asyncio
 import json
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-from duplex_mcp import Server
+from duplex_mcp import Client, Context, Server
 from tests.support.serving import file_serving
 from tests.support.wire import SESSION, STATELESS, said, text_of, wire
 
@@ -79,3 +81,83 @@ async def test_state_of_format_1_still_opens(hosts):
 def test_a_short_key_is_refused():
     with pytest.raises(ValueError, match="16 bytes"):
         Server("test", secret_keys=["short"])
+
+
+class DeclinedCard(Exception):
+    def __init__(self, *, bank):
+        super().__init__(f"declined by {bank}")
+        self.bank = bank
+
+
+async def run_replayed(tool):
+    server = Server("test")
+    server.tool(tool, name="tool", replay=True)
+    async with Client(server, on_sample=lambda request: "yes") as client:
+        return await client.call_tool("tool")
+
+
+async def test_a_failed_effect_fails_again_without_running():
+    charges = []
+
+    def charge(amount) -> tuple[int, int]:
+        charges.append(amount)
+        if len(charges) == 1:
+            raise DeclinedCard(bank="Acme")
+        return amount, len(charges)
+
+    async def pay(ctx: Context):
+        banks = []
+        while True:
+            try:
+                receipt = await ctx.once("charge", partial(charge, 5))
+                break
+            except DeclinedCard as error:
+                banks.append(error.bank)
+                await ctx.sample("Try again?")
+        await ctx.sample("Anything else?")
+        return f"{banks} {receipt}"
+
+    assert (await run_replayed(pay)).content[0].text == "['Acme'] (5, 2)"
+    assert charges == [5, 5]
+
+
+async def test_no_effect_runs_while_a_round_is_torn_down():
+    steps = []
+
+    async def locked(ctx: Context):
+        await ctx.once("lock", lambda: steps.append("lock"))
+        try:
+            await ctx.sample("Go on?")
+            steps.append("use")
+        finally:
+            await ctx.once("unlock", lambda: steps.append("unlock"))
+
+    def careless(ctx: Context):
+        try:
+            ctx.from_thread(ctx.sample("Go on?"))
+        except Exception:
+            steps.append("fallback")
+
+    await run_replayed(locked)
+    await run_replayed(careless)
+    assert steps == ["lock", "use", "unlock"]
+
+
+async def test_an_effect_cannot_ask(caplog):
+    async def nested(ctx: Context):
+        await ctx.once("outer", lambda: ctx.sample("?"))
+
+    assert (await run_replayed(nested)).is_error and "must fit in one round" in caplog.text
+
+
+async def test_concurrent_callers_share_one_effect_and_its_failure():
+    runs = []
+
+    async def fail():
+        runs.append(await asyncio.sleep(0))
+        raise KeyError("gone")
+
+    async def both(ctx: Context):
+        return repr(await asyncio.gather(ctx.once("k", fail), ctx.once("k", fail), return_exceptions=True))
+
+    assert ((await run_replayed(both)).content[0].text, len(runs)) == ("[KeyError('gone'), KeyError('gone')]", 1)

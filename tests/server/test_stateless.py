@@ -60,6 +60,7 @@ async def test_refusals_have_their_codes_and_statuses(client):
     assert (await future.json())["error"]["data"]["requested"] == "2099-01-01"
     for headers in ({"MCP_Protocol_Version": SESSION}, {"MCP_Protocol_Version": None}, {"Mcp_Method": "Tools/List"}):
         assert await outcome(await client.post(listing(), **headers)) == (400, -32020)
+    assert await outcome(await client.post(listing(protocolVersion=SESSION))) == (400, -32020)
     for method in ("initialize", "ping", "logging/setLevel", "nothing"):
         assert await outcome(await client.post(client.message(method))) == (404, -32601)
     assert (await client.http.get(client.url, headers={"MCP-Protocol-Version": STATELESS})).status == 405

@@ -55,7 +55,7 @@ def test_the_end_of_input_fails_what_waits_for_the_client():
 
 def test_an_oversized_line_is_refused_and_the_next_is_served():
     responses, _ = run(SCRIPT, f"{call(1, 'noise', text='x' * 70_000_000)}\n{call(2, 'linger')}\n")
-    assert "body_bytes" in responses[None]["error"]["message"]
+    assert "body_bytes" in responses[1]["error"]["message"]
     assert text_of(responses[2]) == "finished"
 
 
@@ -66,3 +66,14 @@ async def test_sigterm_lets_a_running_call_finish(era):
         client.process.send_signal(signal.SIGTERM)
         assert text_of(await running) == "finished"
         assert await client.process.wait() == 0
+
+
+def test_a_stuck_thread_does_not_hold_the_process():
+    responses, _ = run(SCRIPT, call(1, "stuck"), GRACE="0.2")
+    assert "shut down" in responses[1]["error"]["message"]
+
+
+async def test_terminating_a_forked_child_ends_only_the_child():
+    async with wire(COMMAND, STATELESS) as client:
+        assert text_of(await client.call("fork")) == str(-signal.SIGTERM)
+        assert text_of(await client.call("linger")) == "finished"

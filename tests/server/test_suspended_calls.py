@@ -198,3 +198,39 @@ async def test_after_a_restart_the_call_is_not_run_again(server, steps):
     async with serving(server) as url, wire(url + "/mcp", STATELESS) as client:
         assert "not run again" in (await client.request("tools/call", retry))["error"]["message"]
     assert drained(steps) == ["open", "close"]
+
+
+async def test_a_late_answer_does_not_pass_for_the_next_question(server, client, steps):
+    @server.tool
+    async def twice(ctx: Context):
+        try:
+            await asyncio.wait_for(ctx.sample("Deploy to dev?", key="word"), 0.05)
+        except TimeoutError:
+            steps.put_nowait("gave up")
+        return (await ctx.sample("Delete prod?", key="word")).content
+
+    retry = await first_round(client, "twice")
+    await steps.get()
+    shown = (await client.request("tools/call", answering(retry, "yes")))["result"]
+    assert "Delete prod?" in str(shown["inputRequests"])
+    assert (
+        text_of(await client.request("tools/call", answering(retry, "no", requestState=shown["requestState"]))) == "no"
+    )
+
+
+async def test_a_round_lasts_as_long_as_its_most_patient_ask(server, client):
+    @server.tool
+    async def both(ctx: Context):
+        return len(await asyncio.gather(ctx.sample("?", key="word"), ctx.list_roots(key="roots", timeout=1e-6)))
+
+    answers = {"word": said("a"), "roots": {"roots": []}}
+    assert (
+        text_of(await client.request("tools/call", {**await first_round(client, "both"), "inputResponses": answers}))
+        == "2"
+    )
+
+
+async def test_a_retry_that_drops_a_capability_is_not_asked_again(client):
+    retry = await first_round(client)
+    client.capabilities = {}
+    assert (await client.request("tools/call", retry))["error"]["code"] == -32021

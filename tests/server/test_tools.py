@@ -5,6 +5,7 @@ import enum
 import functools
 import json
 import threading
+import typing
 from typing import Annotated
 
 import jsonschema
@@ -12,7 +13,7 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field
 from typing_extensions import TypedDict
 
-from duplex_mcp import Context, MCPError, ToolError
+from duplex_mcp import Context, Limits, MCPError, Server, ToolError
 from duplex_mcp_types import CallToolResult, ContentBlock, TextContent
 from tests.support.wire import text_of
 
@@ -141,6 +142,7 @@ async def test_awkward_parameters_and_strict_types(server, connect):
         (str, "plain", None, "plain"),
         (None, None, None, ""),
         (list[ContentBlock], [TextContent(text="a"), TextContent(text="b")], None, "ab"),
+        (list, ["a", TextContent(text="b")], None, "ab"),
         (CallToolResult, CallToolResult(content=[TextContent(text="own")]), None, "own"),
     ],
 )
@@ -252,3 +254,87 @@ async def test_mistakes_in_a_definition_name_their_cause(server):
         for fn, cause in [(opaque, "JSON cannot carry"), (starred, "'values'"), (generator, "is a generator")]:
             with pytest.raises(TypeError, match=cause):
                 server.tool(fn)
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        "Args:\n    path: Where\n        it is.\n    force (bool): Even so.\n",
+        "Parameters\n----------\npath : str\n    Where\n    it is.\n\nforce : bool\n    Even so.\n",
+        ":param path: Where\n    it is.\n:type path: str\n:param force: Even so.\n",
+    ],
+)
+@pytest.mark.parametrize("rest", ["Always confirm first.", "Returns:\n    Nothing.", "Notes\n-----\nIt is final."])
+async def test_a_docstring_loses_only_its_parameters(server, connect, parameters, rest):
+    def delete(path: str, force: bool): ...
+
+    delete.__doc__ = f"Delete a file.\n\n{parameters}\n{rest}"
+    server.tool(delete)
+    tool = await listed(await connect(server))
+    assert tool["description"] == f"Delete a file.\n\n{rest}"
+    assert [each["description"] for each in tool["inputSchema"]["properties"].values()] == ["Where\nit is.", "Even so."]
+
+
+async def test_local_and_standard_types_in_postponed_annotations(server, connect):
+    class Inner(typing.TypedDict, total=False):
+        size: int
+
+    class Outer(typing.TypedDict):
+        inner: list[Inner] | None
+        note: typing.NotRequired[Annotated[str, Field(max_length=3)]]
+
+    @server.tool
+    def echo(value: "Outer") -> "Outer":
+        return value
+
+    client = await connect(server)
+    assert (await listed(client))["outputSchema"]["required"] == ["inner"]
+    assert text_of(await client.call("echo", {"value": {"inner": [{}, {"size": "2"}]}})) == '{"inner":[{},{"size":2}]}'
+    assert "at most 3" in text_of(await client.call("echo", {"value": {"inner": None, "note": "long"}}))
+
+
+async def test_a_result_never_breaks_its_own_schema(server, connect):
+    @server.tool
+    def ratio(text: str) -> float:
+        return float(text)
+
+    @server.tool
+    def spoiled() -> Config:
+        config = Config(name="a")
+        config.name = 3
+        return config
+
+    client = await connect(server)
+    for name, arguments in [("ratio", {"text": "nan"}), ("ratio", {"text": "-inf"}), ("spoiled", {})]:
+        assert (await client.call(name, arguments))["result"]["isError"]
+
+
+async def test_an_empty_search_in_a_thread_does_not_hang(server, connect):
+    server.tool(lambda: next(iter([])), name="find")
+    assert (await (await connect(server)).call("find"))["result"]["isError"]
+
+
+async def test_threads_that_wait_for_a_client_hold_up_no_other(connect, era):
+    server = Server("test", limits=Limits(threads=1))
+    server.tool(lambda: "quick", name="quick")
+    waiting = asyncio.Queue()
+
+    @server.tool
+    def ask(ctx: Context):
+        async def wait():
+            waiting.put_nowait(None)
+            await ctx.list_roots()
+
+        ctx.from_thread(wait())
+
+    client = await connect(server, era)
+    for _ in range(3):
+        await client.begin("tools/call", {"name": "ask"})
+        await waiting.get()
+    assert text_of(await asyncio.wait_for(client.call("quick"), 20)) == "quick"
+
+
+async def test_half_an_emoji_is_replaced(server, connect):
+    server.tool(lambda text: text, name="echo")
+    text = "cut \ud83d, whole 🎉, spelled \\ud83d"
+    assert text_of(await (await connect(server)).call("echo", {"text": text})) == text.replace("\ud83d", "\ufffd")

@@ -82,7 +82,17 @@ class Wire:
             await self.notify("notifications/initialized")
 
     def spawn(self, work):
-        self._tasks.append(asyncio.ensure_future(work))
+        async def failing_waiters():
+            try:
+                return await work
+            except aiohttp.ClientError:
+                raise
+            except Exception as error:  # so that the test fails now, and not at its timeout
+                self.fail(error)
+                raise
+
+        self._tasks.append(asyncio.ensure_future(failing_waiters()))
+        self._tasks[-1].add_done_callback(lambda _: work.close() if asyncio.iscoroutine(work) else None)
         return self._tasks[-1]
 
     def message(self, method, params=None):
@@ -160,13 +170,9 @@ class Wire:
         return answer(ask.get("params", {})) if callable(answer) else answer
 
     async def take(self, message):
-        try:
-            if os.environ.get("MCP_SCHEMA_DIR") and (message.get("id") is not None or "method" in message):
-                answers = None if "method" in message else self._methods.get(message["id"])
-                check_message(message, self.revision, sender="server", answers=answers)
-        except Exception as error:
-            self.fail(error)
-            raise
+        if os.environ.get("MCP_SCHEMA_DIR") and (message.get("id") is not None or "method" in message):
+            answers = None if "method" in message else self._methods.get(message["id"])
+            check_message(message, self.revision, sender="server", answers=answers)
         if "method" not in message:
             self._waiting.pop(message.get("id")).set_result(message)
             return

@@ -1,6 +1,5 @@
 """Routes marked `mcp_tool`, as tools: arguments become a request, and its response becomes the result."""
 
-import inspect
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -25,9 +24,9 @@ from duplex_mcp.protocol.errors import INTERNAL_ERROR, MCPError, ToolError
 from duplex_mcp.protocol.jsonrpc import JSONObject
 from duplex_mcp.server.context import Context, call_of
 from duplex_mcp.server.features.content import Audio, Image, base64_text, json_text
-from duplex_mcp.server.features.function import read_docstring
 from duplex_mcp.server.features.options import ToolOptions
 from duplex_mcp.server.server import Server
+from duplex_mcp.server.signature import read_docstring
 from duplex_mcp_types import BlobResourceContents, CallToolResult, EmbeddedResource, TextContent, ToolAnnotations
 
 ERROR_CHARACTERS = 4000
@@ -86,7 +85,7 @@ class RouteTool:
         handler, schema = self._handler, self._inputs.schema
         if not isinstance(mark, bool | str | Mapping):
             raise TypeError(f"mcp_tool takes True, a name, or a dict of a tool's options, not {mark!r}")
-        description, described = read_docstring(inspect.getdoc(getattr(handler.fn, "func", handler.fn)))
+        description, described = read_docstring(getattr(handler.fn, "func", handler.fn))
         for name in described.keys() & schema["properties"].keys():
             schema["properties"][name].setdefault("description", described[name])
         options = {

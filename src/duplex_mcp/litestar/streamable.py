@@ -9,7 +9,7 @@ from duplex_mcp.litestar.visit import Visit
 from duplex_mcp.protocol import headers, sse
 from duplex_mcp.protocol.errors import MCPError
 from duplex_mcp.protocol.jsonrpc import Request
-from duplex_mcp.protocol.negotiation import declared_revision, unsupported_revision
+from duplex_mcp.protocol.negotiation import declared_revision, named_revision, unsupported_revision
 from duplex_mcp.server.caller import Caller
 from duplex_mcp.server.dispatch import INITIALIZE, LISTEN, shutting_down
 from duplex_mcp.server.intake import Incoming, awaited_ids, read_incoming
@@ -42,6 +42,7 @@ async def post(visit: Visit, worker: Worker, caller: Caller) -> None:
 
 
 async def _post_stateless(visit: Visit, worker: Worker, caller: Caller, request: Request, declared: object) -> None:
+    declared = declared or named_revision(request.params)  # one of the session era contradicts the header
     if type(declared) is str:
         check_mirrored_headers(visit, request, declared, worker.core.catalog)
     if request.method == LISTEN:

@@ -4,6 +4,7 @@ Written by hand, because the schema's own envelope types accept an id of `null` 
 What is encoded here holds no raw line break of any kind, so it fits one SSE `data` line or one stdio line.
 """
 
+import re
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeGuard
 
@@ -45,10 +46,17 @@ class EnvelopeError(MCPError):
         self.id = id
 
 
+_ESCAPES = re.compile(rb"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(?P<lone>\\ud[89a-f]\w\w)", re.IGNORECASE)
+
+
 def load(body: bytes) -> Any:
     try:
         return from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
     except ValueError as error:
+        # Half an emoji, as JavaScript writes it after cutting a string, is valid JSON that no UTF-8 text can hold.
+        mended = _ESCAPES.sub(lambda escape: rb"\ufffd" if escape["lone"] else escape[0], body)
+        if mended != body:
+            return load(mended)
         raise MCPError(PARSE_ERROR, f"Parse error: {error}") from None
 
 
@@ -83,8 +91,8 @@ def read_message(data: Any) -> Message:
 
 def _read_response(data: JSONObject, id: RequestId | None) -> Response:
     result, error = data.get("result"), data.get("error")
-    if error is None and type(result) is dict and id is not None:
-        return Response(id, result)
+    if error is None and id is not None and (type(result) is dict or (result is None and "result" in data)):
+        return Response(id, result or {})
     if result is None and type(error) is dict and type(error.get("code")) is int and type(error.get("message")) is str:
         return Response(id, error_from_wire(error))
     raise EnvelopeError('a message needs a "method", an "id" with a "result" object, or an "error"', id)

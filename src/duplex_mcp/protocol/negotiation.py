@@ -10,10 +10,15 @@ def session_revision(requested: str) -> str:
     return requested if requested in SESSION_REVISIONS else SESSION_REVISIONS[-1]
 
 
-def declared_revision(params: JSONObject) -> object:
-    """What a request's `_meta` says, unchecked. None for a request of the session era."""
+def named_revision(params: JSONObject) -> object:
+    """What a request's `_meta` says, unchecked."""
     meta = params.get("_meta")
-    revision = meta.get(META_PROTOCOL_VERSION) if type(meta) is dict else None
+    return meta.get(META_PROTOCOL_VERSION) if type(meta) is dict else None
+
+
+def declared_revision(params: JSONObject) -> object:
+    """The same, but None for any request of the session era."""
+    revision = named_revision(params)
     return None if revision in SESSION_REVISIONS else revision
 
 

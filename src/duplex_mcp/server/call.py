@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-from duplex_mcp.protocol.errors import MCPError
+from duplex_mcp.protocol.errors import INTERNAL_ERROR, MCPError, ToolError
 from duplex_mcp.protocol.jsonrpc import JSONObject
 from duplex_mcp.server.exchange import Exchange, Outcome, internal_error
 
@@ -52,7 +52,7 @@ class Call:
             try:
                 outcome = await handler(*arguments)
             except (Exception, SystemExit, asyncio.CancelledError) as raised:
-                outcome = self._error_for(sole_cause(raised))
+                outcome = self._outcome_of(sole_cause(raised))
         if self.over:
             outcome = self._ending
             if self._handler_task:
@@ -64,7 +64,10 @@ class Call:
             self.worker.calls.remove(self)
         return outcome
 
-    def _error_for(self, raised: BaseException) -> MCPError:
+    def _outcome_of(self, raised: BaseException) -> Outcome:
+        if isinstance(raised, ToolError):  # from middleware, or from a helper that a prompt shares with a tool
+            is_tool = self.exchange.method == "tools/call"
+            return tool_failure(str(raised)) if is_tool else MCPError(INTERNAL_ERROR, str(raised))
         if isinstance(raised, MCPError):
             if self.exchange.id is None:  # no response will tell anyone
                 logger.warning("The handler of %s ended with: %s", self.exchange.method, raised)
@@ -72,6 +75,10 @@ class Call:
         if not (self.over and isinstance(raised, asyncio.CancelledError)):
             logger.error("The handler of %s failed", self.exchange.method, exc_info=raised)
         return internal_error()
+
+
+def tool_failure(text: str) -> JSONObject:
+    return {"content": [{"type": "text", "text": text}], "isError": True}
 
 
 def sole_cause(raised: BaseException) -> BaseException:

@@ -12,12 +12,12 @@ from duplex_mcp.backends.base import SESSION_STREAM, Reader, SessionRecord
 from duplex_mcp.backends.event_log import EventLog
 from duplex_mcp.backends.outage import ride_out
 from duplex_mcp.protocol.errors import MCPError, limit_exceeded
-from duplex_mcp.protocol.jsonrpc import EnvelopeError, Notification, Request, RequestId, encode_response, is_id
+from duplex_mcp.protocol.jsonrpc import Notification, Request, RequestId, encode_response, is_id
 from duplex_mcp.protocol.negotiation import declared_revision
 from duplex_mcp.server.call import Call
 from duplex_mcp.server.caller import Caller
 from duplex_mcp.server.exchange import CANCELLED, Exchange, missed_notice
-from duplex_mcp.server.intake import Incoming, read_incoming
+from duplex_mcp.server.intake import Incoming, id_of_refused, read_incoming
 from duplex_mcp.server.links.rounds import Suspension
 from duplex_mcp.server.links.session import session_closed
 from duplex_mcp.server.replies import LogReply, local_log
@@ -57,7 +57,7 @@ class Connection:
                 raise limit_exceeded("body_bytes", limits.body_bytes)
             incoming = read_incoming(message, limits)
         except MCPError as error:
-            await self._refuse(error.id if isinstance(error, EnvelopeError) else None, error)
+            await self._refuse(id_of_refused(message, error), error)
             return
         try:
             await self._take(incoming)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import inspect
 import secrets
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from functools import partial
 from typing import Any, Generic, Literal, cast, overload
 
 from pydantic import BaseModel
@@ -19,6 +19,7 @@ from duplex_mcp.server.forms import Accepted, Declined, Form, FormValues, questi
 from duplex_mcp.server.links.replay import ReplayLink
 from duplex_mcp.server.notifier import Notifier, log_params, progress_params
 from duplex_mcp.server.session import Session
+from duplex_mcp.server.signature import annotations_of
 from duplex_mcp_types import (
     ClientCapabilities,
     CreateMessageResult,
@@ -205,18 +206,19 @@ class Context(Generic[State]):
 
     async def once(self, key: str, fn: Callable[[], Any]) -> Any:
         """Run `fn` once in this call, even in a `replay=True` tool, whose body runs again each round."""
-
-        async def run() -> Any:
-            value = fn()
-            return await value if inspect.isawaitable(value) else value
-
         results = self._once = self._once or {}
         if key in results:
             return await asyncio.shield(results[key])
-        result = results[key] = self._call.worker.loop.create_future()
-        link = self._call.link
+        worker, link = self._call.worker, self._call.link
+        result = results[key] = worker.loop.create_future()
         try:
-            result.set_result(await (link.once(key, fn, run) if isinstance(link, ReplayLink) else run()))
+            if isinstance(link, ReplayLink):
+                returns = annotations_of(fn).get("return", Any)
+                result.set_result(await link.effects.once(key, returns, partial(worker.threads.call, fn)))
+            else:
+                result.set_result(await worker.threads.call(fn))
+        except Exception as error:
+            results.pop(key).set_exception(error)  # shared with those who wait now; a later one tries again
         except BaseException:
             results.pop(key).cancel()
             raise
@@ -242,7 +244,7 @@ class Context(Generic[State]):
         if self._call.worker.is_own_thread():
             coroutine.close()
             raise RuntimeError("from_thread would block the event loop here: use await")
-        return asyncio.run_coroutine_threadsafe(coroutine, self._call.worker.loop).result()
+        return self._call.worker.threads.wait_for(coroutine)
 
 
 def call_of(ctx: Context) -> Call:

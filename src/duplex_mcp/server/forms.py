@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date, datetime
 from functools import lru_cache
 from typing import Annotated, Any, Generic, Literal, NotRequired, Self, TypeAlias, TypeVar, Unpack
 
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+from pydantic import AfterValidator, AnyUrl, BaseModel, Field, TypeAdapter, ValidationError
 from pydantic_core import to_json
 from typing_extensions import TypedDict
 
@@ -65,7 +66,11 @@ class Form:
     ) -> Self:
         schema = {"type": "string", "minLength": min_length, "maxLength": max_length, "format": format}
         return self._add(
-            name, Annotated[str, Field(min_length=min_length, max_length=max_length)], schema, default, options
+            name,
+            Annotated[str, Field(min_length=min_length, max_length=max_length), _looks_like(format)],
+            schema,
+            default,
+            options,
         )
 
     def number(
@@ -121,6 +126,20 @@ class Form:
             annotation = NotRequired[annotation if default is None else Annotated[annotation, Field(default=default)]]
         self._types[name] = annotation
         return self
+
+
+def _looks_like(format: Format | None) -> AfterValidator:
+    """The answer stays the text that was given."""
+    email = Annotated[str, Field(pattern=r"^[^@\s]+@[^@\s]+$")]
+    types: dict[str | None, Any] = {None: str, "email": email, "uri": AnyUrl, "date": date, "date-time": datetime}
+    if format not in types:
+        raise ValueError(f"A form has no format {format!r}")
+
+    def check(text: str) -> str:
+        TypeAdapter(types[format]).validate_strings(text, strict=True)
+        return text
+
+    return AfterValidator(check)
 
 
 def _one_of(name: str, values: Sequence[str] | Mapping[str, str]) -> Any:

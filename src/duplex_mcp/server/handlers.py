@@ -1,14 +1,15 @@
 """The protocol's own methods. The dispatcher finds each by its `python_name` in the capability matrix."""
 
 import asyncio
-import inspect
 import logging
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import duplex_mcp_types as types
 from duplex_mcp.protocol.errors import INVALID_PARAMS, MCPError, ResourceNotFoundError, limit_exceeded, method_not_found
 from duplex_mcp.protocol.jsonrpc import JSONObject
+from duplex_mcp.protocol.uris import normal_uri
 from duplex_mcp.server.context import Context, call_of
 from duplex_mcp.server.features.function import InvalidArgumentsError
 from duplex_mcp.server.features.options import cache_hints
@@ -85,7 +86,7 @@ class Handlers:
             ref, known = params.ref.name, params.ref.name in self._catalog.prompts
         else:
             ref = params.ref.uri
-            known = ref in self._catalog.templates or ref in self._catalog.resources
+            known = self._key(ref) in self._catalog.templates or self._key(ref) in self._catalog.resources
         if not known:
             raise MCPError(INVALID_PARAMS, f"Nothing to complete: there is no prompt or resource template {ref!r:.200}")
         name, arguments = params.argument.name, (params.context and params.context.arguments) or {}
@@ -111,7 +112,7 @@ class Handlers:
         return self._catalog.page(self._catalog.templates, "resourceTemplates", params.cursor)
 
     async def read_resource(self, ctx: Context, params: types.ReadResourceRequestParams) -> JSONObject:
-        found = self._catalog.find_resource(self._checked(params.uri))
+        found = self._catalog.find_resource(self._key(params.uri))
         if found is None:
             raise ResourceNotFoundError(params.uri)
         resource, variables = found
@@ -119,24 +120,24 @@ class Handlers:
         return cache_hints([resource.options.get("cache", self._catalog.cache)]) | result
 
     async def subscribe(self, ctx: Context, params: types.SubscribeRequestParams) -> JSONObject:
-        await self._backend.subscribe(_session(ctx), self._checked(params.uri))
+        await self._backend.subscribe(_session(ctx), self._key(params.uri))
         return {}
 
     async def unsubscribe(self, ctx: Context, params: types.UnsubscribeRequestParams) -> JSONObject:
-        await self._backend.unsubscribe(_session(ctx), self._checked(params.uri))
+        await self._backend.unsubscribe(_session(ctx), self._key(params.uri))
         return {}
 
     async def listen(self, ctx: Context, params: types.SubscriptionsListenRequestParams) -> JSONObject:
         if ctx.params["notifications"].get("taskIds"):  # never granted: our tasks are polled
             self._worker.tasks.require_extension(call_of(ctx))
         for uri in params.notifications.resource_subscriptions or ():
-            self._checked(uri)
+            self._key(uri)
         return await self._worker.listeners.listen(call_of(ctx), params.notifications.to_wire())
 
-    def _checked(self, uri: str) -> str:
+    def _key(self, uri: str) -> str:
         if len(uri) > self._worker.limits.uri_length:
             raise limit_exceeded("uri_length", self._worker.limits.uri_length)
-        return uri
+        return normal_uri(uri)
 
     # The application's own methods
 
@@ -164,8 +165,7 @@ def _session(ctx: Context) -> str:
 async def _run_hooks(hooks: Sequence["Hook"], ctx: Context) -> None:
     async def run(hook: "Hook") -> None:
         try:
-            if inspect.isawaitable(running := hook(ctx.session)):
-                await running
+            await call_of(ctx).worker.threads.call(partial(hook, ctx.session))
         except MCPError as error:
             logger.warning("A hook of %s ended with: %s", ctx.method, error)
         except Exception:

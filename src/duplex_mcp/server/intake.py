@@ -1,13 +1,19 @@
 """From a body's bytes to messages, within the limits."""
 
+import json
+import re
 from typing import TypeAlias
 
 from duplex_mcp.limits import Limits
-from duplex_mcp.protocol.errors import limit_exceeded
+from duplex_mcp.protocol.errors import LIMIT_EXCEEDED, MCPError, limit_exceeded
 from duplex_mcp.protocol.jsonrpc import EnvelopeError, Message, Request, RequestId, is_deeper, load, read_message
 
 Batch: TypeAlias = list[Message | EnvelopeError]
 Incoming: TypeAlias = Message | Batch
+
+_ID = rb'"id": ?(0|-?[1-9]\d{0,19}|"[\w.:-]{1,200}")'
+_FIRST_ID = re.compile(rb'\{ ?(?:"\w+": ?"[^"\\]{0,200}", ?){0,2}' + _ID)
+_LAST_ID = re.compile(rb", ?" + _ID + rb" ?\}$")
 
 
 def read_incoming(body: bytes, limits: Limits) -> Incoming:
@@ -29,6 +35,14 @@ def _read_member(data: object) -> Message | EnvelopeError:
         return read_message(data)
     except EnvelopeError as error:
         return error
+
+
+def id_of_refused(body: bytes, error: MCPError) -> RequestId | None:
+    """On a pipe, a refusal with no id leaves its client waiting. SDKs write the id first or last, so look there."""
+    if isinstance(error, EnvelopeError):
+        return error.id
+    found = error.code == LIMIT_EXCEEDED and (_FIRST_ID.match(body) or _LAST_ID.search(body[-300:]))
+    return json.loads(found[1]) if found else None
 
 
 def awaited_ids(incoming: Incoming) -> list[RequestId | None]:

@@ -9,6 +9,7 @@ from duplex_mcp.backends.base import Mail
 from duplex_mcp.protocol.capabilities import supports
 from duplex_mcp.protocol.errors import limit_exceeded
 from duplex_mcp.protocol.jsonrpc import JSONObject
+from duplex_mcp.protocol.uris import normal_uri
 from duplex_mcp.server.call import Call
 from duplex_mcp_types.matrix import META_SUBSCRIPTION_ID, METHODS
 
@@ -78,11 +79,11 @@ class Listeners:
             if field and wanted.get(field) and (not method.capability or supports(capabilities, method.capability)):
                 granted[field] = wanted[field]
                 uris = wanted[field] if isinstance(wanted[field], list) else [None]
-                topics.update((method.name, uri) for uri in uris)
+                topics.update((method.name, uri and normal_uri(uri)) for uri in uris)
         return granted, topics
 
     def _on_change(self, mail: Mail) -> None:
-        topic = (mail["method"], mail["uri"])
-        for listener in self._by_topic.get(topic, ()):
-            listener.due.append(topic)
+        method, uri = mail["method"], mail["uri"]
+        for listener in self._by_topic.get((method, uri and normal_uri(uri)), ()):
+            listener.due.append((method, uri))
             listener.changed.set()

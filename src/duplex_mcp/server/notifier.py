@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from duplex_mcp.backends.base import Broadcast
 from duplex_mcp.protocol.jsonrpc import JSONObject
+from duplex_mcp.protocol.uris import normal_uri
 from duplex_mcp.server.call import Call, current_call
 from duplex_mcp.server.exchange import LOG, PROGRESS, kind_of, notification_event
 from duplex_mcp.server.worker_id import worker_named_in
@@ -94,7 +95,7 @@ class Notifier:
         )
 
         async def deliver() -> None:
-            await backend.publish(Broadcast(kind_of(method), data, levels, uri))
+            await backend.publish(Broadcast(kind_of(method), data, levels, uri and normal_uri(uri)))
             if known and known.listen_filter:
                 await backend.send(None, {"type": "change", "method": method, "uri": uri})
 
@@ -119,7 +120,8 @@ def _owner(token: str | int, calls: list[Call]) -> Call | None:
 
 
 def log_params(level: LoggingLevel | LoggingLevelName, data: object, logger: str | None) -> JSONObject:
-    params = {"level": LoggingLevel(level).value, "data": data if type(data) is str else to_wire(data)}
+    data = f"{type(data).__name__}: {data}" if isinstance(data, BaseException) else to_wire(data)
+    params = {"level": LoggingLevel(level.lower()).value, "data": data}
     return params if logger is None else {**params, "logger": logger}
 
 

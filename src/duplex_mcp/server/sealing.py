@@ -47,7 +47,10 @@ class Sealer:
         self._check_size(text)
         state: JSONObject = load(self._decrypt(text, _binding(exchange)))
         if state["expires"] < time.time():
-            raise MCPError(INVALID_PARAMS, "requestState has expired, and its call has ended. Make the call again.")
+            raise MCPError(
+                INVALID_PARAMS,
+                "requestState has expired, and its call was told that no answer came. It was not run again.",
+            )
         return state
 
     def _decrypt(self, text: str, binding: bytes) -> bytes:

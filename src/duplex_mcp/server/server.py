@@ -6,10 +6,11 @@ from typing import Any, TypeVar, Unpack, overload
 
 from duplex_mcp.backends import Backend
 from duplex_mcp.limits import Limits
+from duplex_mcp.protocol.uris import normal_uri
 from duplex_mcp.server.connection import Connection, connect
 from duplex_mcp.server.core import Core, Hook, Middleware
 from duplex_mcp.server.features.completer import Completer
-from duplex_mcp.server.features.function import Function, name_of
+from duplex_mcp.server.features.function import Function
 from duplex_mcp.server.features.options import Cache, FeatureOptions, ResourceOptions, ToolOptions, check_options
 from duplex_mcp.server.features.prompt import Prompt
 from duplex_mcp.server.features.resource import Resource, is_template
@@ -18,6 +19,7 @@ from duplex_mcp.server.features.tool import Tool
 from duplex_mcp.server.handlers import completer_key
 from duplex_mcp.server.notifier import Notifier
 from duplex_mcp.server.session import Sessions, check_timeout
+from duplex_mcp.server.signature import local_names, name_of
 from duplex_mcp_types import Icon, Implementation
 from duplex_mcp_types.matrix import METHODS
 
@@ -122,7 +124,9 @@ class Server:
         if not isinstance(uri, str):
             raise TypeError('A resource needs its URI: @server.resource("app://notes/{id}")')
         check_options(options, ResourceOptions)
-        return lambda fn: self._add(self._shelf_of(uri), uri, fn, lambda function: Resource(uri, function, options))
+        return lambda fn: self._add(
+            self._shelf_of(uri), normal_uri(uri), fn, lambda function: Resource(uri, function, options)
+        )
 
     @overload
     def completion(self, fn: F, /) -> F: ...
@@ -158,7 +162,7 @@ class Server:
         self._catalog.prompts.remove(name)
 
     def remove_resource(self, uri: str) -> None:
-        self._shelf_of(uri).remove(uri)
+        self._shelf_of(uri).remove(normal_uri(uri))
 
     def _shelf_of(self, uri: str) -> Shelf[Resource]:
         return self._catalog.templates if is_template(uri) else self._catalog.resources
@@ -166,7 +170,8 @@ class Server:
     def _add(self, shelf: Shelf[T], key: str, fn: F, make: Callable[[Function], T]) -> F:
         if not callable(fn):
             raise TypeError(f"Expected a function, not {fn!r}. Options go by keyword, as in name={fn!r}.")
-        shelf.add(key, lambda: make(Function(fn, self._catalog.injector)), build=self._core.worker is not None)
+        names = local_names(fn)
+        shelf.add(key, lambda: make(Function(fn, self._catalog.injector, names)), build=self._core.worker is not None)
         return fn
 
     # Hooks

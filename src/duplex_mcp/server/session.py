@@ -13,6 +13,7 @@ from duplex_mcp import telemetry
 from duplex_mcp.backends.base import SessionRecord
 from duplex_mcp.protocol.capabilities import require, supports
 from duplex_mcp.protocol.errors import INVALID_PARAMS, MISSING_CAPABILITY, MCPError, MissingCapabilityError
+from duplex_mcp.protocol.jsonrpc import JSONObject
 from duplex_mcp.protocol.projection import project
 from duplex_mcp.server.call import Call
 from duplex_mcp.server.links.base import Link
@@ -102,7 +103,7 @@ class Session(SessionMethods):
                 )
             require(method, params, sender="server", revision=client.revision, capabilities=client.capabilities)
             if known:
-                params = project(params, known.params, client.revision)
+                params = _projected(method, params, client.revision)
             answer = await worker.on_loop(lambda: self._ask(method, params, key, timeout))
         except MissingCapabilityError as error:
             error.code = MISSING_CAPABILITY if stateless else error.code
@@ -146,6 +147,13 @@ class Sessions:
         """End a session, with its streams and calls. False if there was none."""
         worker = self._core.running_worker()
         return await worker.on_loop(lambda: worker.close_session(id))
+
+
+def _projected(method: str, params: JSONObject, revision: str) -> JSONObject:
+    try:
+        return project(params, METHODS[method].params, revision)
+    except MCPError as error:
+        raise MissingCapabilityError(f"The client cannot take this {method}: {error}") from None
 
 
 def check_timeout(name: str, seconds: float) -> float:

@@ -6,7 +6,6 @@ import asyncio
 import logging
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -18,11 +17,12 @@ from duplex_mcp.server.call import Call, current_call
 from duplex_mcp.server.calls import Calls
 from duplex_mcp.server.dispatch import Dispatcher
 from duplex_mcp.server.exchange import PROGRESS
-from duplex_mcp.server.links.rounds import Suspensions
 from duplex_mcp.server.links.session import PendingRequests, SessionLink, session_closed
+from duplex_mcp.server.links.suspensions import Suspensions
 from duplex_mcp.server.listeners import Listeners
 from duplex_mcp.server.relay import Relays
 from duplex_mcp.server.tasks import Tasks
+from duplex_mcp.server.threads import Threads
 from duplex_mcp.server.tracing import Tracing
 from duplex_mcp.server.worker_id import new_worker_id
 
@@ -48,7 +48,7 @@ class Worker:
         self.state: object = None
         self.started = False
         self.draining = False
-        self.threads = ThreadPoolExecutor(self.limits.threads, thread_name_prefix="duplex-mcp")
+        self.threads = Threads(self.limits.threads)
         self.mailbox: dict[str, Callable[[Mail], object]] = {
             "cancel": lambda mail: self._cancel_here(mail["session"], mail["id"]),
             "closed": lambda mail: self._end_calls_of(mail["session"]),
@@ -87,7 +87,7 @@ class Worker:
         finally:
             self.suspensions.clear()
             self.tracing.close(sessions_live_on=self.backend.shared)
-            self.threads.shutdown(wait=False, cancel_futures=True)
+            self.threads.close()
             await self.backend.stop()
 
     async def wait_until_started(self) -> None:

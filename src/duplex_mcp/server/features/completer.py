@@ -16,6 +16,7 @@ class Completer:
 
     async def complete(self, ctx: Context, *, ref: str, argument: str, value: str, arguments: JSONObject) -> JSONObject:
         offered = dict(zip(_OFFERED, (value, argument, ref, arguments), strict=True))
-        found = list(await self._function(ctx, {name: offered[name] for name in self._function.parameters}) or ())
+        returned = await self._function(ctx, {name: offered[name] for name in self._function.parameters}) or ()
+        found = [returned] if isinstance(returned, str) else list(returned)
         values = [str(item) for item in found[:MAX_VALUES]]
         return {"values": values, "total": len(found), "hasMore": len(found) > MAX_VALUES}

@@ -1,13 +1,11 @@
 """A user's function: which parameters are the client's to give, how they are checked, and how it is called."""
 
-import asyncio
-import contextvars
 import functools
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import AbstractAsyncContextManager, suppress
-from types import NoneType, UnionType
-from typing import Annotated, Any, NotRequired, Protocol, Union, get_args, get_origin, get_type_hints
+from types import NoneType
+from typing import Annotated, Any, NotRequired, Protocol, cast, get_origin
 
 from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError, with_config
 from pydantic.fields import FieldInfo
@@ -18,6 +16,7 @@ from duplex_mcp.protocol.jsonrpc import JSONObject
 from duplex_mcp.server.context import Context, call_of
 from duplex_mcp.server.json_schema import input_schema
 from duplex_mcp.server.problems import describe_problems
+from duplex_mcp.server.signature import annotations_of, body_of, name_of, read_docstring, union_members
 
 
 class Injector(Protocol):
@@ -34,25 +33,20 @@ class InvalidArgumentsError(Exception):
 
 
 class Function:
-    def __init__(self, fn: Callable[..., Any], injector: Injector | None) -> None:
+    def __init__(self, fn: Callable[..., Any], injector: Injector | None, local_names: Mapping[str, Any]) -> None:
         self._fn = fn
         self._injector = injector
         self._context_names: list[str] = []
         self._injected_names: list[str] = []
-        self._optional_names: set[str] = set()
         self.parameters: dict[str, Any] = {}  # the client's, with their annotations
         self.takes_any = False
 
-        body = _without_partials(fn)
-        body = body if inspect.isroutine(body) else type(body).__call__
+        body = body_of(fn)
         self._is_async = inspect.iscoroutinefunction(body)
         self.label = name_of(fn)
         if inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body):
             raise TypeError(f"{self.label} is a generator: return the result, and report steps with ctx.progress")
-        try:
-            hints = get_type_hints(body, include_extras=True)
-        except NameError as error:
-            raise TypeError(f"An annotation of {self.label} cannot be resolved from its module: {error}") from None
+        hints = annotations_of(fn, local_names)
         self.returns = hints.get("return", Any)
         bound = fn.keywords if isinstance(fn, functools.partial) else {}
         for parameter in inspect.signature(fn).parameters.values():
@@ -85,11 +79,10 @@ class Function:
             if not isinstance(default, FieldInfo):
                 default = Field(default=None if default is parameter.empty else default)
             self.parameters[name] = NotRequired[Annotated[annotation, default]]
-            self._optional_names.add(name)
 
     @functools.cached_property
     def _documentation(self) -> tuple[str | None, dict[str, str]]:
-        return read_docstring(inspect.getdoc(_without_partials(self._fn)))
+        return read_docstring(self._fn)
 
     @property
     def description(self) -> str | None:
@@ -124,14 +117,14 @@ class Function:
         return checked
 
     def _mend(self, arguments: JSONObject, suspects: set[str | int]) -> JSONObject:
-        """Undo two habits of models: an object or array sent as JSON text, and null for "use the default"."""
-        mended = dict(arguments)
-        for name in suspects & arguments.keys():
+        """Undo habits of models and forms: an object or array as JSON text, and null or "" for "use the default"."""
+        mended, required = dict(arguments), self.schema.get("required", ())
+        for name in suspects.intersection(arguments, self.schema["properties"]):
             value = arguments[str(name)]
             if isinstance(value, str) and value.lstrip().startswith(("{", "[", "null")):
                 with suppress(ValueError):
                     value = mended[str(name)] = from_json(value, allow_inf_nan=False)
-            if value is None and name in self._optional_names:
+            if value in (None, "") and name not in required:
                 del mended[str(name)]
         return mended
 
@@ -141,42 +134,11 @@ class Function:
         if self._injector and self._injected_names:
             async with self._injector.provide(self._injected_names, ctx) as dependencies:
                 return await self._run(ctx, arguments | dependencies)
-        return await (self._fn(**arguments) if self._is_async else self._run(ctx, arguments))
+        return await self._run(ctx, arguments)
 
-    async def _run(self, ctx: Context, arguments: dict[str, Any]) -> Any:
+    def _run(self, ctx: Context, arguments: dict[str, Any]) -> Awaitable[Any]:
         if self._is_async:
-            return await self._fn(**arguments)
-        job = functools.partial(contextvars.copy_context().run, self._fn, **arguments)
-        result = await asyncio.get_running_loop().run_in_executor(call_of(ctx).worker.threads, job)
-        return await result if inspect.isawaitable(result) else result
-
-
-def read_docstring(text: str | None) -> tuple[str | None, dict[str, str]]:
-    """The description, and that of each parameter."""
-    if not text or "\n" not in text:
-        return text, {}
-    from docstring_parser import parse
-
-    parsed = parse(text)
-    described = {entry.arg_name: entry.description for entry in parsed.params if entry.description}
-    if described:
-        text = (parsed.description or "").strip()
-    return text or None, described
-
-
-def name_of(fn: Callable[..., Any]) -> str:
-    fn = _without_partials(fn)
-    return getattr(fn, "__name__", type(fn).__name__)
-
-
-def _without_partials(fn: Callable[..., Any]) -> Callable[..., Any]:
-    return _without_partials(fn.func) if isinstance(fn, functools.partial) else fn
-
-
-def union_members(annotation: Any) -> tuple[Any, ...]:
-    origin = get_origin(annotation)
-    if origin is Annotated:
-        return union_members(get_args(annotation)[0])
-    if origin in (Union, UnionType):
-        return tuple(leaf for member in get_args(annotation) for leaf in union_members(member))
-    return (annotation,)
+            return cast(Awaitable[Any], self._fn(**arguments))
+        # Dependencies must not be closed under a thread that still uses them.
+        job = functools.partial(self._fn, **arguments)
+        return call_of(ctx).worker.threads.run(job, outlast_cancel=bool(self._injected_names))

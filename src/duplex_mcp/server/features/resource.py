@@ -4,6 +4,7 @@ from typing import Any
 
 from duplex_mcp.protocol.errors import INVALID_PARAMS, MCPError, ResourceNotFoundError
 from duplex_mcp.protocol.jsonrpc import JSONObject
+from duplex_mcp.protocol.uris import normal_uri
 from duplex_mcp.server.context import Context
 from duplex_mcp.server.features.content import Audio, Image, base64_text, json_text
 from duplex_mcp.server.features.function import Function, InvalidArgumentsError
@@ -15,7 +16,7 @@ from duplex_mcp_types import BlobResourceContents, ReadResourceResult, TextResou
 class Resource:
     def __init__(self, uri: str, function: Function, options: ResourceOptions) -> None:
         self.options = options
-        self.template = Template(uri)
+        self.template = Template(normal_uri(uri))
         self._function = function
         variables = {*self.template.path_names, *self.template.query_names}
         if not function.takes_any and (unused := variables - function.parameters.keys()):

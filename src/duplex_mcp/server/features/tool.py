@@ -6,20 +6,23 @@ from types import NoneType
 from typing import Any
 
 from pydantic import BaseModel, PydanticUserError, TypeAdapter
-from pydantic_core import to_jsonable_python
+from pydantic_core import from_json, to_json, to_jsonable_python
 
 from duplex_mcp.protocol.errors import MCPError, ToolError
 from duplex_mcp.protocol.headers import parameter_headers
 from duplex_mcp.protocol.jsonrpc import JSONObject
-from duplex_mcp.server.call import sole_cause
+from duplex_mcp.server.call import sole_cause, tool_failure
 from duplex_mcp.server.context import Context, call_of
-from duplex_mcp.server.features.content import BLOCK_TYPES, json_text, mentions, text_block, to_block
-from duplex_mcp.server.features.function import Function, InvalidArgumentsError, union_members
+from duplex_mcp.server.features.content import BLOCK_TYPES, mentions, text_block, to_block
+from duplex_mcp.server.features.function import Function, InvalidArgumentsError
 from duplex_mcp.server.features.options import ToolOptions, describe
 from duplex_mcp.server.json_schema import output_schema
+from duplex_mcp.server.signature import union_members
 from duplex_mcp_types import CallToolResult, ContentBlock
 
 logger = logging.getLogger("duplex_mcp")
+
+_SAYS_NOTHING = (Any, object, str, NoneType, list, list[Any], tuple)  # a bare list may hold content blocks
 
 
 class Tool:
@@ -43,7 +46,7 @@ class Tool:
             try:
                 checked = self._function.check(arguments)
             except InvalidArgumentsError as error:
-                return _failure(f"Invalid arguments for tool {self.name!r}:\n{error}")
+                return tool_failure(f"Invalid arguments for tool {self.name!r}:\n{error}")
             if task and task != "manual":
                 await ctx.become_task()
             value = await self._function(ctx, checked)
@@ -53,9 +56,9 @@ class Tool:
             if isinstance(cause, MCPError):
                 raise cause from None
             if isinstance(cause, ToolError):
-                return _failure(str(cause))
+                return tool_failure(str(cause))
             logger.exception("Tool %r failed", self.name)
-            return _failure(f"Tool {self.name!r} failed with an internal error. The server's log has the cause.")
+            return tool_failure(f"Tool {self.name!r} failed with an internal error. The server's log has the cause.")
 
 
 class _Output:
@@ -77,15 +80,18 @@ class _Output:
         if isinstance(value, CallToolResult):
             return value.to_wire()
         checked = self._adapter.validator.validate_python(value, by_name=True)
-        data = self._adapter.serializer.to_python(checked, mode="json", by_alias=True)
+        data = self._adapter.serializer.to_python(checked, mode="json", by_alias=True, warnings="error")
+        text = data if type(data) is str else to_json(data).decode()
+        if text is not data and ("NaN" in text or "Infinity" in text):
+            from_json(text, allow_inf_nan=False)  # JSON has no such numbers, and null would break the output schema
         return {
-            "content": [text_block(data if type(data) is str else json_text(data))],
+            "content": [text_block(text)],
             "structuredContent": {"result": data} if self._wrapped else data,
         }
 
 
 def _is_structured(annotation: Any) -> bool:
-    if all(member in (Any, object, str, NoneType) for member in union_members(annotation)):
+    if all(member in _SAYS_NOTHING for member in union_members(annotation)):
         return False
     return not mentions(annotation, (*BLOCK_TYPES, ContentBlock, CallToolResult, bytes))
 
@@ -104,7 +110,3 @@ def _unstructured_result(value: Any) -> JSONObject:
         if isinstance(data, dict):
             return {"content": [to_block(data)], "structuredContent": data}
     return {"content": [to_block(value)]}
-
-
-def _failure(text: str) -> JSONObject:
-    return {"content": [text_block(text)], "isError": True}

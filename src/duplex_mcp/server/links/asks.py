@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from pydantic import ValidationError
@@ -20,14 +21,16 @@ class Ask:
     method: str
     params: JSONObject
     timeout: float
-    deadline: float  # by the wall clock, since it is sealed into state that other processes read
+    deadline: float  # counted from when it is shown, and by the wall clock, since other processes read it
     answer: asyncio.Future[JSONObject | MCPError]
+    shown: bool = False
 
 
 class Asks:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self.pending: dict[str, Ask] = {}
+        self._shown_keys: set[str] = set()
 
     def add(self, key: str, method: str, params: JSONObject, timeout: float) -> Ask:
         if key in self.pending:
@@ -35,7 +38,7 @@ class Asks:
         if len(self.pending) >= self._limit:
             raise limit_exceeded("pending_requests", self._limit)
         answer = asyncio.get_running_loop().create_future()
-        ask = self.pending[key] = Ask(method, params, timeout, time.time() + timeout, answer)
+        ask = self.pending[key] = Ask(method, params, timeout, 0.0, answer)
         return ask
 
     def discard(self, key: str, ask: Ask) -> None:
@@ -56,16 +59,27 @@ class Asks:
         if not answer.done():
             answer.set_result(outcome)
 
+    def fail(self, error_for: Callable[[Ask], MCPError]) -> None:
+        for key, ask in list(self.pending.items()):
+            self.resolve(key, error_for(ask))
+
     def answer(self, answers: JSONObject) -> None:
         """Take all the answers that fit an ask, or none if one is malformed, so that the client can try again."""
-        keys = [key for key in self.pending if key in answers]
+        # A late answer to an earlier question must not pass for the answer to a new one under the same key.
+        keys = [
+            key for key, ask in self.pending.items() if key in answers and (ask.shown or key not in self._shown_keys)
+        ]
         for key in keys:
             check_answer(key, self.pending[key].method, answers[key])
         for key in keys:
             self.resolve(key, answers[key])
 
-    @property
-    def deadline(self) -> float:
+    def show(self) -> float:
+        """Start the clocks of those that the client sees for the first time. Answers come together: the last counts."""
+        for key, ask in self.pending.items():
+            if not ask.shown:
+                ask.shown, ask.deadline = True, time.time() + ask.timeout
+                self._shown_keys.add(key)
         return max(ask.deadline for ask in self.pending.values())
 
     def input_requests(self) -> JSONObject:

@@ -3,6 +3,7 @@
 Invariants:
 - Round 0 is the first request. Each `input_required` seals the number of the next round into its state.
 - A round's outcome is decided once and kept, so a request that is repeated gets the same response.
+- The one timer is that of the newest state. When it runs out between rounds, every ask has timed out.
 - Between rounds, notifications wait, and so does the result if the handler ends.
 """
 
@@ -11,15 +12,15 @@ from __future__ import annotations
 import asyncio
 import secrets
 import time
-from collections import OrderedDict, deque
-from typing import TYPE_CHECKING
+from collections import deque
 
+from duplex_mcp.backends.base import SessionRecord
+from duplex_mcp.protocol.capabilities import require
 from duplex_mcp.protocol.errors import (
     CALL_LOST,
     ConnectionClosedError,
     MCPError,
     MissingCapabilityError,
-    limit_exceeded,
 )
 from duplex_mcp.protocol.jsonrpc import JSONObject
 from duplex_mcp.server.call import Call
@@ -29,9 +30,6 @@ from duplex_mcp.server.links.base import no_answer
 from duplex_mcp.telemetry import count_dropped
 from duplex_mcp_types import InputRequiredResult
 from duplex_mcp_types.matrix import METHODS
-
-if TYPE_CHECKING:
-    from duplex_mcp.server.worker import Worker
 
 ROUNDS_KEPT = 16
 
@@ -80,12 +78,8 @@ class Suspension:
         self._missed = 0
         self._closer: asyncio.Task[None] | None = None
         self._expiry: asyncio.TimerHandle | None = None
-        self._expires = 0.0
+        self.kept_bytes = 0  # once it has ended
         call.exchange.on_abandon = self._leave
-
-    @property
-    def kept_bytes(self) -> int:
-        return sum(len(outcome) for outcome in self._outcomes.values() if isinstance(outcome, bytes))
 
     async def notify(self, method: str, params: JSONObject) -> None:
         if not self._requests and self._call:
@@ -108,12 +102,7 @@ class Suspension:
         ask = self._asks.add(key, method, params, timeout)
         self._close_round_soon()
         try:
-            async with asyncio.timeout(timeout):
-                outcome = await ask.answer
-        except TimeoutError:
-            if ask.deadline >= self._expires and self._expiry:
-                self._expire()
-            raise no_answer(method, timeout) from None
+            outcome = await ask.answer
         finally:
             self._asks.discard(key, ask)
         if isinstance(outcome, MCPError):
@@ -122,10 +111,12 @@ class Suspension:
 
     async def finish(self, outcome: Outcome) -> None:
         call, self._call = self._call, None
-        for key in list(self._asks.pending):
-            self._asks.resolve(key, call_ended())
+        self._asks.fail(lambda _: call_ended())
+        self._offered.clear()
         if call and outcome is not None:
             self._outcomes[self._round] = call.exchange.encode(outcome)
+        self.kept_bytes = sum(len(kept) for kept in self._outcomes.values() if isinstance(kept, bytes))
+        self.kept_bytes += sum(len(str(params)) for _, params in self._backlog)
         self._worker.suspensions.retire(self, keep=outcome is not None and self._expiry is not None)
         await self._respond(self._outcomes.get(self._round))
 
@@ -144,18 +135,28 @@ class Suspension:
             self._asks.answer(answers)
             self._offered = {key: answer for key, answer in (self._offered | answers).items() if key not in self._asked}
             self._call.client = request.client
+            self._withdraw_undeclared(request.client)
         request.on_abandon = self._leave
         self._requests.append(request)
         if opens_round:
             await self._flush_backlog(request)
             self._close_round_soon()  # an ask that got no answer is made again
 
+    def _withdraw_undeclared(self, client: SessionRecord) -> None:
+        """Each request declares its capabilities anew."""
+        for key, ask in list(self._asks.pending.items()):
+            try:
+                require(
+                    ask.method, ask.params, sender="server", revision=client.revision, capabilities=client.capabilities
+                )
+            except MissingCapabilityError as error:
+                self._asks.resolve(key, error)
+
     def hang_up(self) -> None:
         """No retry will come. An ask that the client has not been shown yet still ends its round."""
         if not self._requests:
             self.release()
-            for key in list(self._asks.pending):
-                self._asks.resolve(key, call_ended())
+            self._asks.fail(lambda _: call_ended())
 
     def release(self) -> None:
         if self._expiry:
@@ -178,21 +179,21 @@ class Suspension:
             sealer = await self._worker.sealer()
             await self._asks.settle()
         except MCPError as error:
-            for key in list(self._asks.pending):
-                self._asks.resolve(key, error)
+            unsealable = error
+            self._asks.fail(lambda _: unsealable)
             return
         finally:
             self._closer = None
         if not (self._call and self._requests and self._asks.pending):
             return
-        first, self._expires = self._call.exchange, max(self._expires, self._asks.deadline)
+        first, expires = self._call.exchange, self._asks.show()
         state = {"worker": self._worker.id, "call": self.id, "round": self._round + 1}
-        result = input_required(self._asks, sealer.seal(state, first, expires=self._expires))
+        result = input_required(self._asks, sealer.seal(state, first, expires=expires))
         outcome = self._outcomes[self._round] = first.encode(result, InputRequiredResult)
         self._outcomes.pop(self._round - ROUNDS_KEPT, None)
         self._round += 1
         self.release()
-        self._expiry = self._worker.loop.call_later(self._expires - time.time(), self._expire)
+        self._expiry = self._worker.loop.call_later(expires - time.time(), self._expire)
         await self._respond(outcome)
         if first.caller.hung_up:
             self.hang_up()
@@ -215,47 +216,7 @@ class Suspension:
         if self._call is None:
             self._worker.suspensions.retire(self, keep=False)
         elif not self._requests:
-            for key, ask in list(self._asks.pending.items()):
-                self._asks.resolve(key, no_answer(ask.method, ask.timeout))
-
-
-class Suspensions:
-    """A worker's suspended calls, and for as long as their state is valid, the outcomes of those that ended."""
-
-    def __init__(self, worker: Worker) -> None:
-        self._limits = worker.limits
-        self.live: dict[str, Suspension] = {}
-        self._ended: OrderedDict[str, Suspension] = OrderedDict()
-        self._ended_bytes = 0
-
-    def admit(self, suspension: Suspension) -> None:
-        if suspension.id not in self.live and len(self.live) >= self._limits.suspended_calls:
-            raise limit_exceeded("suspended_calls", self._limits.suspended_calls)
-        self.live[suspension.id] = suspension
-
-    def retire(self, suspension: Suspension, *, keep: bool) -> None:
-        self.live.pop(suspension.id, None)
-        if not keep:
-            self._forget(suspension)
-            return
-        self._ended[suspension.id] = suspension
-        self._ended_bytes += suspension.kept_bytes
-        while len(self._ended) > self._limits.suspended_calls or self._ended_bytes > self._limits.retry_cache_bytes:
-            self._forget(next(iter(self._ended.values())))
-
-    def find(self, id: str) -> Suspension:
-        if found := self.live.get(id) or self._ended.get(id):
-            return found
-        raise call_gone()
-
-    def clear(self) -> None:
-        for suspension in list(self._ended.values()):
-            self._forget(suspension)
-
-    def _forget(self, suspension: Suspension) -> None:
-        suspension.release()
-        if self._ended.pop(suspension.id, None):
-            self._ended_bytes -= suspension.kept_bytes
+            self._asks.fail(lambda ask: no_answer(ask.method, ask.timeout))
 
 
 def call_ended() -> ConnectionClosedError:

@@ -70,8 +70,7 @@ class TaskLink:
         await self.save()
 
     async def finish(self, outcome: Outcome) -> None:
-        for key in list(self._asks.pending):
-            self._asks.resolve(key, call_ended())
+        self._asks.fail(lambda _: call_ended())
         encoded = None if outcome is None else self.call.exchange.encode(outcome, CallToolResult)
         if isinstance(encoded, bytes):
             self._ending = {"status": "completed", "result": load(encoded)}
