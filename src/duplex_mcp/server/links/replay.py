@@ -17,7 +17,7 @@ from duplex_mcp_types.matrix import METHODS
 
 
 class ReplayLink:
-    """`history` is what the previous round sealed: its `answers`, its `once` results and `failures`, and what it `asked`."""
+    """`history` is what the last round sealed: `answers`, `once` results, `failures`, and what it `asked`."""
 
     def __init__(self, call: Call, history: JSONObject) -> None:
         self._call = call
