@@ -1,7 +1,10 @@
 """The client against our own server: in memory at every revision, and on each HTTP transport."""
 
 import asyncio
+import io
+import subprocess
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 import pytest
 from pydantic import BaseModel
@@ -139,11 +142,34 @@ async def test_requests_that_are_pending_together_are_answered_together(target, 
 @pytest.mark.parametrize("revision", REVISIONS[2:])
 @pytest.mark.parametrize(
     ("answer", "expected"),
-    [({"dish": "pie"}, "2 pie"), (Order(dish="pie", count=1), "1 pie"), (ElicitResult(action="decline"), "decline")],
+    [
+        ({"dish": "pie"}, "2 pie"),
+        (Order(dish="pie", count=1), "1 pie"),
+        (ElicitResult(action="decline"), "decline"),
+        ({"action": "decline"}, "decline"),
+        ({"action": "accept", "content": {"dish": "pie"}}, "2 pie"),
+    ],
 )
 async def test_ways_to_answer_an_elicitation(server, revision, answer, expected):
     async with Client(server, revision=revision, on_elicit=lambda request: answer) as client:
         assert await text(client, "order") == expected
+
+
+async def test_a_form_may_have_a_field_named_action(server):
+    class Step(BaseModel):
+        action: str
+
+    @server.tool
+    async def step(ctx: Context) -> str:
+        return (await ctx.elicit("Next?", Step)).content.action
+
+    async with Client(server, on_elicit=lambda request: {"action": "cancel"}) as client:
+        assert await text(client, "step") == "cancel"
+
+
+async def test_a_root_may_start_at_home(server):
+    async with Client(server, roots=["~/work"]) as client:
+        assert await text(client, "cook") == (Path.home() / "work").resolve().as_uri()
 
 
 @both_eras
@@ -183,13 +209,13 @@ async def test_callbacks_may_make_calls_and_their_time_is_not_counted(target, re
     read = []
 
     async def slowly(*_):
-        await asyncio.sleep(0.6)
+        await asyncio.sleep(1.6)
         read.append((await client.read_resource("menu://today")).contents[0].text)
         return ["file:///a"]
 
     async with Client(target, revision=revision, roots=slowly, on_log=slowly) as client:
         await client.list_tools()
-        assert await text(client, "cook", timeout=0.5) == "file:///a"
+        assert await text(client, "cook", timeout=1.5) == "file:///a"
     assert read == ["soup", "soup"]
 
 
@@ -201,7 +227,7 @@ async def test_timeouts_and_cancellation_reach_the_server(target, revision, wait
         call.cancel()
         assert await waiting.get() == "ended"
         with pytest.raises(RequestTimeoutError):
-            await client.call_tool("wait", timeout=0.1)
+            await client.call_tool("wait", timeout=0.5)
         assert [await waiting.get(), await waiting.get()] == ["started", "ended"]
 
 
@@ -275,6 +301,10 @@ async def test_closing_ends_the_lifespan_and_leaves_no_task(revision):
         (["server"], {"roots": "/home"}, "takes a list"),
         (["server"], {"sampling_tools": True}, "needs on_sample"),
         (["server"], {"log_level": "loud"}, "loud"),
+        (["server"], {"timeout": None}, "number of seconds"),
+        (["server"], {"stderr": subprocess.PIPE}, "stderr takes a function"),
+        (["server"], {"stderr": io.StringIO()}, "stderr takes a function"),
+        ("http://127.0.0.1/mcp", {"stderr": print}, "for a command"),
     ],
 )
 def test_mistakes_are_named(target, options, words):

@@ -32,6 +32,10 @@ def status(code, **headers):
     return lambda request, message: web.Response(status=code, headers=headers)
 
 
+def returns(result):
+    return lambda request, message: web.json_response(answer(message, result))
+
+
 def sends(*frames):
     return lambda request, message: stream(request, *frames)
 
@@ -122,29 +126,57 @@ async def test_repeats_end_at_the_timeout(server, client):
         await call(client, timeout=0.2)
 
 
-async def test_calls_ride_out_a_restart(server, client):
-    server.script = {"tools/call": [holds(PRIMED, log("started"))], "RESUME": [answers_the_call(server)]}
+async def test_calls_ride_out_an_orderly_restart(server, client):
+    server.script = {"tools/call": [sends("id: a-1\nretry: 1000\ndata:\n\n")], "RESUME": [answers_the_call(server)]}
     running = asyncio.create_task(call(client))
     await server.wait_for("tools/call")
     await client.ping()
     await server.stop()
-    await asyncio.sleep(0.05)
+    await asyncio.sleep(0.2)  # for the client to see its idle connections close
     unsent = asyncio.create_task(call(client))
-    await asyncio.sleep(0.2)
+    await asyncio.sleep(1)
     await server.start()
     assert await asyncio.gather(running, unsent) == ["done", "done"]
     assert len(server.requests("tools/call")) == 2
 
 
-async def test_a_dead_server_fails_pending_calls(server):
-    server.script["tools/call"] = [holds(PRIMED)]
-    async with Client(server.url, timeout=float("inf"), reconnect_timeout=0.1) as client:
-        running = asyncio.create_task(call(client))
-        await server.wait_for("tools/call")
-        await client.ping()
+async def test_a_dead_server_fails_pending_calls_at_once_and_later_ones_in_time(server):
+    started = asyncio.Event()
+    server.script["tools/call"] = [holds(PRIMED, log("started"))]
+    patient = Client(server.url, on_log=lambda _: started.set(), timeout=float("inf"), reconnect_timeout=1000)
+    async with Client(server.url, reconnect_timeout=0.1) as later, patient:
+        running = asyncio.create_task(call(patient))
+        await started.wait()
         await server.stop()
-        with pytest.raises(ConnectionClosedError, match="connection refused"):
+        with pytest.raises(ConnectionClosedError, match=r"ended before the answer.*connection refused"):
             await running
+        with pytest.raises(ConnectionClosedError, match="connection refused"):
+            await later.ping()
+
+
+async def test_closing_does_not_wait_for_a_long_retry(server):
+    started = asyncio.Event()
+    server.script["tools/call"] = [sends("id: a-1\nretry: 1000000\n", log("started"))]
+    async with Client(server.url, on_log=lambda _: started.set(), timeout=float("inf")) as client:
+        running = asyncio.create_task(call(client))
+        await started.wait()
+        await client.ping()
+    with pytest.raises(ConnectionClosedError, match="closed"):
+        await running
+
+
+@pytest.mark.parametrize("result", [{"content": None}, {"structuredContent": {"sum": 3}}])
+async def test_content_may_be_null_or_left_out_beside_structured_content(server, client, result):
+    server.script["tools/call"] = [returns(result), returns({"text": "not a tool's result"})]
+    read = await client.call_tool("work")
+    assert (read.content, read.structured_content) == ([], result.get("structuredContent"))
+    with pytest.raises(MCPError, match="content: Field required"):
+        await client.call_tool("work")
+
+
+async def test_a_null_list_is_empty(server, client):
+    server.script["tools/list"] = [returns({"tools": None})]
+    assert [tool async for tool in client.iter_tools()] == []
 
 
 async def test_a_wrong_address_fails_at_once_and_keeps_secrets_out_of_the_message():
@@ -200,8 +232,8 @@ async def test_the_sessions_stream_resumes_and_renews_an_idle_session(server):
 
 async def test_a_timeout_reaches_the_server(server, client):
     server.script["tools/call"] = [holds(PRIMED)]
-    with pytest.raises(RequestTimeoutError, match=r"tools/call in 0\.2 s"):
-        await call(client, timeout=0.2)
+    with pytest.raises(RequestTimeoutError, match="tools/call in 1 s"):
+        await call(client, timeout=1)
     _, cancellation = await server.wait_for("notifications/cancelled")
     assert cancellation["params"]["requestId"] == server.requests("tools/call")[0][1]["id"]
 
@@ -227,7 +259,7 @@ async def test_a_message_past_the_limit(server, handler):
 
 async def test_a_cursor_that_repeats_ends_the_iteration(server, client):
     page = {"tools": [], "nextCursor": ""}
-    server.script["tools/list"] = [lambda _, message: web.json_response(answer(message, page))] * 2
+    server.script["tools/list"] = [returns(page)] * 2
     with pytest.raises(MCPError, match="same cursor"):
         await anext(client.iter_tools())
 
@@ -254,14 +286,14 @@ async def test_nothing_goes_to_another_origin(server, way):
 
 class SlowLogin:
     def __init__(self):
-        self.challenges = []
+        self.challenges, self.seconds = [], 0.8
 
     async def authorization(self, url):
         return f"Bearer {len(self.challenges)}"
 
     async def challenged(self, url, *, status, www_authenticate, sent):
         self.challenges.append((status, www_authenticate, sent))
-        await asyncio.sleep(0.4)
+        await asyncio.sleep(self.seconds)
         return True
 
 
@@ -269,7 +301,8 @@ async def test_challenges_are_outside_the_timeout_and_capped(server):
     auth = SlowLogin()
     async with Client(server.url, auth=auth) as client:
         server.script["tools/call"] = [status(401, **{"WWW-Authenticate": "Bearer"}), status(403)]
-        assert await call(client, timeout=0.7) == "done"
+        assert await call(client, timeout=1.5) == "done"
+        auth.seconds = 0
         assert auth.challenges == [(401, "Bearer", "Bearer 0"), (403, "", "Bearer 1")]
         server.script["tools/call"] = [status(403)] * 4
         with pytest.raises(MCPError, match="HTTP 403"):

@@ -60,7 +60,7 @@ async def test_a_watch_and_the_level_survive_a_restart(path, revision):
 async def test_a_killed_server_fails_the_pending_call(path, revision, tmp_path):
     (tmp_path / "doomed.py").write_text(DOOMED)
     with file_serving(tmp_path / "doomed.py") as process:
-        async with Client(process.url + path, revision=revision, timeout=float("inf"), reconnect_timeout=0.1) as client:
+        async with Client(process.url + path, revision=revision, timeout=float("inf"), reconnect_timeout=999) as client:
             with pytest.raises(ConnectionClosedError):
                 await client.call_tool("wait", on_progress=lambda step: process.kill())
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from duplex_mcp import ConnectionClosedError, MCPError
-from duplex_mcp.client import Client
+from duplex_mcp.client import Client, negotiation
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="process groups are POSIX")
 
@@ -33,9 +33,10 @@ async def all_end(pids):
             await asyncio.sleep(0.02)
 
 
-@pytest.mark.parametrize("habit", ["plain", "noisy", "strict", "silent"])
-async def test_a_session_server_is_found_however_it_takes_the_probe(habit):
-    async with Client(child(habit), timeout=2 if habit == "silent" else 30) as client:
+@pytest.mark.parametrize("habit", ["plain", "noisy", "strict", "silent", "crashes-late"])
+async def test_a_session_server_is_found_however_it_takes_the_probe(habit, monkeypatch):
+    monkeypatch.setattr(negotiation, "PROBE_TIMEOUT", 0.5)
+    async with Client(child(habit)) as client:
         assert client.revision == "2025-03-26"
         assert (await facts(client, word="é"))["word"] == "é"
 
@@ -59,8 +60,45 @@ async def test_a_missing_program_is_named():
 
 
 async def test_a_server_that_exits_at_once_gives_its_status():
-    with pytest.raises(ConnectionClosedError, match="exited with status 3"):
+    with pytest.raises(ConnectionClosedError, match="exited with status 3") as caught:
         await Client([sys.executable, "-c", "raise SystemExit(3)"]).__aenter__()
+    assert caught.value.data == {"returncode": 3}
+
+
+@posix
+async def test_a_killed_server_gives_its_signal_to_later_calls_too():
+    async with Client(child()) as client:
+        for tool in ("killed", "facts"):
+            with pytest.raises(ConnectionClosedError, match="ended by signal 9") as caught:
+                await client.call_tool(tool)
+            assert caught.value.data == {"returncode": -9}
+
+
+async def fail_with_stderr(written, stderr):
+    command = [sys.executable, "-c", f"import sys; sys.stderr.buffer.write({written}); sys.exit(1)"]
+    with pytest.raises(ConnectionClosedError, match="status 1"):
+        await Client(command, revision="2025-11-25", stderr=stderr).__aenter__()
+
+
+async def test_stderr_reaches_a_function_line_by_line_to_the_last_word():
+    lines = []
+
+    async def keep(line):
+        await asyncio.sleep(0)
+        lines.append(line)
+        assert line != "é", "a failure here loses no later line"
+
+    await fail_with_stderr(r"b'\xc3\xa9\r\n\n\xff\n' + b'x' * 3_000_000 + b'\nlast'", keep)
+    assert lines[:3] + lines[-1:] == ["é", "", "\ufffd", "last"]
+    assert "".join(lines[3:-1]) == "x" * 3_000_000
+
+
+async def test_stderr_goes_to_a_file_or_nowhere_or_to_ours(tmp_path, capfd):
+    with open(tmp_path / "log", "w") as log:
+        await fail_with_stderr(b"filed", log)
+    await fail_with_stderr(b"dropped", subprocess.DEVNULL)
+    await fail_with_stderr(b"inherited", None)
+    assert ((tmp_path / "log").read_text(), capfd.readouterr().err) == ("filed", "inherited")
 
 
 async def test_a_malformed_answer_fails_only_its_call():

@@ -6,7 +6,10 @@ __all__ = ["Auth"]
 
 
 class Auth(Protocol):
-    """A source of credentials. `url` is always the URL that the client was given."""
+    """A source of credentials. `url` is always the URL that the client was given.
+
+    It may have an attribute `extensions`, with the names of extensions for the client to declare.
+    """
 
     async def authorization(self, url: str) -> str | None:
         """The value of the Authorization header for the next request, or None to send none."""

@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 from pydantic import BaseModel
 
@@ -54,7 +54,7 @@ class CallbackError(MCPError):
 
 
 async def resolve(value: MaybeAwaitable[T]) -> T:
-    return await value if isinstance(value, Awaitable) else value
+    return await cast(Awaitable[T], value) if isinstance(value, Awaitable) else value
 
 
 class Callbacks:
@@ -67,6 +67,7 @@ class Callbacks:
         url_elicitation: bool,
         sampling_tools: bool,
         tasks: bool,
+        extensions: Sequence[str],
         capabilities: ClientCapabilities | Mapping[str, object] | None,
     ) -> None:
         if url_elicitation and not on_elicit:
@@ -86,8 +87,8 @@ class Callbacks:
         if roots is not None:
             self._declared["roots"] = {"listChanged": True}
             self._answerers["roots/list"] = "roots", lambda params: _list_roots(roots)
-        if tasks:
-            self._declared["extensions"] = {TASKS: {}}
+        if names := [TASKS, *extensions] if tasks else extensions:
+            self._declared["extensions"] = {name: {} for name in names}
         for name, settings in to_wire(capabilities or {}).items():
             self._declared[name] = self._declared.get(name, {}) | settings
 
@@ -149,12 +150,15 @@ async def _elicit(callback: Callable[[Any], MaybeAwaitable[ElicitAnswer]], param
     answer = await resolve(callback(params))
     if not isinstance(answer, BaseModel | Mapping):
         raise TypeError(f"it must return an ElicitResult, a dict or a model, not {type(answer).__name__}")
+    is_form = isinstance(params, ElicitRequestFormParams)
+    fields = params.requested_schema.to_wire()["properties"] if isinstance(params, ElicitRequestFormParams) else {}
     if not isinstance(answer, ElicitResult):
-        content = {name: value for name, value in to_wire(answer).items() if value is not None}
-        answer = ElicitResult(action="accept", content=content)
-    if answer.action != "accept" or not isinstance(params, ElicitRequestFormParams):
+        given = {name: value for name, value in to_wire(answer).items() if value is not None}
+        # {"action": "decline"} is a whole result, and must never pass for the content of an acceptance.
+        is_result = "action" in given and "action" not in fields
+        answer = ElicitResult.from_wire(given if is_result else {"action": "accept", "content": given})
+    if answer.action != "accept" or not is_form:
         return answer.model_copy(update={"content": None})
-    fields = params.requested_schema.to_wire()["properties"]
     defaults = {name: field["default"] for name, field in fields.items() if field.get("default") is not None}
     return answer.model_copy(update={"content": defaults | (answer.content or {})})
 
@@ -177,4 +181,4 @@ async def _list_roots(roots: Roots) -> ListRootsResult:
 def _root(root: Root | str | os.PathLike[str]) -> Root:
     if isinstance(root, Root):
         return root
-    return Root(uri=root if isinstance(root, str) and "://" in root else Path(root).resolve().as_uri())
+    return Root(uri=root if isinstance(root, str) and "://" in root else Path(root).expanduser().resolve().as_uri())

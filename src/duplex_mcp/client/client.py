@@ -15,12 +15,13 @@ from duplex_mcp.client.callbacks import Callbacks, ElicitCallback, Roots, Sample
 from duplex_mcp.client.connection import Connection
 from duplex_mcp.client.exchange import Exchange, LogCallback, NotificationCallback
 from duplex_mcp.client.negotiation import negotiate
-from duplex_mcp.client.reading import read
+from duplex_mcp.client.reading import read, read_result
 from duplex_mcp.client.requests import pages, perform
 from duplex_mcp.client.targets import Destination, Target
 from duplex_mcp.client.tasks import TaskFollower
 from duplex_mcp.client.timing import Deadline, paused
 from duplex_mcp.client.tracing import Tracing
+from duplex_mcp.client.transports.stderr import Stderr
 from duplex_mcp.client.watch import Change, Watches
 from duplex_mcp.limits import MIB
 from duplex_mcp.protocol.capabilities import require
@@ -68,6 +69,7 @@ class Client(ClientMethods):
         headers: More headers for each HTTP request.
         env: Variables that a command gets on top of this process's.
         cwd: A command's working directory.
+        stderr: Where a command's standard error goes: a function of each line, a file, or `subprocess.DEVNULL`.
         name: What the client calls itself.
         version: The version that goes with `name`. By default, this package's.
         timeout: Seconds for a request, without the time spent in callbacks. For a task, seconds for each poll.
@@ -94,6 +96,7 @@ class Client(ClientMethods):
         headers: Mapping[str, str] | None = None,
         env: Mapping[str, str] | None = None,
         cwd: str | os.PathLike[str] | None = None,
+        stderr: Stderr = None,
         name: str = "duplex-mcp",
         version: str | None = None,
         timeout: float = 60.0,
@@ -102,14 +105,15 @@ class Client(ClientMethods):
     ) -> None:
         if revision is not None and revision not in REVISIONS:
             raise ValueError(f"Unknown revision {revision!r}: choose from {', '.join(REVISIONS)}")
-        if not timeout > 0:
-            raise ValueError(f"timeout must be positive, not {timeout!r}")
+        if not (isinstance(timeout, int | float) and timeout > 0):
+            raise ValueError(f"timeout takes a positive number of seconds, or float('inf'), not {timeout!r}")
         self._destination = Destination(
             target=target,
             auth=BearerToken(auth) if isinstance(auth, str) else auth,
             headers=headers,
             env=env,
             cwd=cwd,
+            stderr=stderr,
             reconnect_timeout=reconnect_timeout,
             max_message_bytes=max_message_bytes,
         )
@@ -120,6 +124,7 @@ class Client(ClientMethods):
             url_elicitation=url_elicitation,
             sampling_tools=sampling_tools,
             tasks=tasks,
+            extensions=getattr(auth, "extensions", ()),
             capabilities=capabilities,
         )
         self._new_exchange = partial(
@@ -265,7 +270,7 @@ class Client(ClientMethods):
             work = connection.exchange.tracing.request(otel, connection.revision, method, params, work)
         answer = await work
         if issubclass(result, Model):
-            return read(result.from_wire, answer, f"{method} result")
+            return read_result(result, answer, method)
         own_fields = {key: value for key, value in answer.items() if key not in ("resultType", "_meta")}
         return read(result.model_validate, own_fields, f"{method} result")
 

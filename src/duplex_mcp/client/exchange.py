@@ -13,7 +13,7 @@ from duplex_mcp.client.notices import Notices
 from duplex_mcp.client.reading import read
 from duplex_mcp.client.timing import Deadline, paused
 from duplex_mcp.client.tracing import Tracing
-from duplex_mcp.client.transports.base import Call, SessionLostError, Transport
+from duplex_mcp.client.transports.base import Call, SessionLostError, Transport, closed_by
 from duplex_mcp.protocol import jsonrpc
 from duplex_mcp.protocol.errors import LIMIT_EXCEEDED, ConnectionClosedError, MCPError
 from duplex_mcp.protocol.jsonrpc import EnvelopeError, JSONObject, Notification, Request, RequestId, Response, is_id
@@ -92,7 +92,7 @@ class Exchange:
 
     def check_open(self) -> None:
         if self.ended.done():
-            raise ConnectionClosedError(self.ended.result().message)
+            raise closed_by(self.ended.result())
 
     async def replace_transport(self, transport: Transport) -> None:
         await self.transport.close()
@@ -120,7 +120,7 @@ class Exchange:
         if for_good and not self.ended.done():
             self.ended.set_result(error)
         for call in self._pending.values():
-            call.settle(ConnectionClosedError(error.message, error.data))
+            call.settle(closed_by(error))
         self.stop_answering()
 
     def missed(self) -> None:

@@ -25,14 +25,15 @@ async def negotiate(connection: Connection, route: Route, pinned: str | None) ->
     await connection.exchange.transport.open()
     acceptable = [pinned] if pinned else REVISIONS
     revision = acceptable[-1]
+    initialize = _initialize
     for offers_left in reversed(range(MAX_OFFERS)):
         try:
             if revision in SESSION_REVISIONS:
-                await _initialize(connection, route, revision)
+                await initialize(connection, route, revision)
                 return
             if await _discover(connection, route, revision, may_fall_back=not pinned):
                 return
-            revision = SESSION_REVISIONS[-1]
+            revision, initialize = SESSION_REVISIONS[-1], _initialize_after_probe
         except MCPError as error:
             shared = _shared(error, acceptable)
             if not shared or not offers_left:
@@ -44,20 +45,19 @@ async def negotiate(connection: Connection, route: Route, pinned: str | None) ->
 async def _discover(connection: Connection, route: Route, revision: str, *, may_fall_back: bool) -> bool:
     """False for a server of the session era, which may answer with any error, stay silent, or hang up."""
     exchange = connection.exchange
-    restart = route.restart if may_fall_back else None
+    may_be_silent = may_fall_back and route.restart is not None
+    seconds = min(PROBE_TIMEOUT, exchange.timeout) if may_be_silent else exchange.timeout
     connection.use_revision(revision)
     try:
-        async with Deadline(min(PROBE_TIMEOUT, exchange.timeout) if restart else exchange.timeout, "server/discover"):
+        async with Deadline(seconds, "server/discover"):
             outcome = await exchange.run(connection.new_call("server/discover", {}))
     except RequestTimeoutError:
-        if not restart:
+        if not may_be_silent:
             raise
         return False
     except ConnectionClosedError:
         if not may_fall_back:
             raise
-        if restart:
-            await _switch(connection, restart())
         return False
     if isinstance(outcome, MCPError):
         if not may_fall_back or outcome.code in (UNSUPPORTED_REVISION, HEADER_MISMATCH, MISSING_CAPABILITY):
@@ -71,6 +71,17 @@ async def _discover(connection: Connection, route: Route, revision: str, *, may_
         raise MCPError(UNSUPPORTED_REVISION, reason, {"supported": supported})
     connection.adopt_discovery(outcome)
     return True
+
+
+async def _initialize_after_probe(connection: Connection, route: Route, revision: str) -> None:
+    """A child that `server/discover` crashed may exit at once, or only when it reads its next line."""
+    try:
+        await _initialize(connection, route, revision)
+    except ConnectionClosedError:
+        if not route.restart:
+            raise
+        await _switch(connection, route.restart())
+        await _initialize(connection, route, revision)
 
 
 async def _initialize(connection: Connection, route: Route, revision: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Protocol, TypeVar
 
 from duplex_mcp.client.connection import Connection
-from duplex_mcp.client.reading import read
+from duplex_mcp.client.reading import read, read_result
 from duplex_mcp.client.timing import backoff, current_deadline, paused
 from duplex_mcp.protocol.capabilities import require
 from duplex_mcp.protocol.errors import HEADER_MISMATCH, INVALID_PARAMS, LIMIT_EXCEEDED, MCPError, MissingCapabilityError
@@ -124,4 +124,4 @@ async def _round(
 
 async def _list_tools(connection: Connection, cursor: str | None) -> ListToolsResult:
     result = await _round(connection, "tools/list", {} if cursor is None else {"cursor": cursor}, None)
-    return read(ListToolsResult.from_wire, result, "tools/list result")
+    return read_result(ListToolsResult, result, "tools/list")

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from duplex_mcp.client.auth import Auth
 from duplex_mcp.client.transports.base import Inbox, Transport
 from duplex_mcp.client.transports.memory import InMemoryServer, MemoryTransport
+from duplex_mcp.client.transports.stderr import Stderr, check_stderr
 from duplex_mcp.client.transports.stdio import StdioTransport
 
 Target: TypeAlias = str | Sequence[str | os.PathLike[str]] | InMemoryServer
@@ -33,6 +34,7 @@ class Destination:
     headers: Mapping[str, str] | None
     env: Mapping[str, str] | None
     cwd: str | os.PathLike[str] | None
+    stderr: Stderr
     reconnect_timeout: float
     max_message_bytes: int
 
@@ -49,8 +51,9 @@ class Destination:
             raise TypeError(f"The target must be a URL, a command as a list or a Server, not {target!r}")
         if (self.auth or self.headers) and not is_url:
             raise ValueError("auth and headers are for a URL")
-        if (self.env or self.cwd) and not is_command:
-            raise ValueError("env and cwd are for a command")
+        if (self.env or self.cwd or self.stderr) and not is_command:
+            raise ValueError("env, cwd and stderr are for a command")
+        check_stderr(self.stderr)
 
     def route(self, inbox: Inbox, stack: AsyncExitStack) -> Route:
         target = self.target
@@ -59,7 +62,9 @@ class Destination:
         if not isinstance(target, str):
 
             def child() -> Transport:
-                return StdioTransport(target, inbox, env=self.env, cwd=self.cwd, max_bytes=self.max_message_bytes)
+                return StdioTransport(
+                    target, inbox, env=self.env, cwd=self.cwd, stderr=self.stderr, max_bytes=self.max_message_bytes
+                )
 
             return Route(child(), restart=child)
 

@@ -9,7 +9,7 @@ from typing import Literal, Self, TypeAlias
 
 from duplex_mcp.client.connection import Connection
 from duplex_mcp.client.timing import Deadline, backoff, current_deadline
-from duplex_mcp.client.transports.base import may_pass
+from duplex_mcp.client.transports.base import closed_by, may_pass
 from duplex_mcp.protocol.capabilities import supports
 from duplex_mcp.protocol.errors import (
     ConnectionClosedError,
@@ -107,7 +107,7 @@ class Watches:
         watch = Watch(watched)
 
         def disconnected(ended: asyncio.Future[MCPError]) -> None:
-            watch.end(ConnectionClosedError(ended.result().message))
+            watch.end(closed_by(ended.result()))
 
         connection.exchange.check_open()
         connection.exchange.ended.add_done_callback(disconnected)

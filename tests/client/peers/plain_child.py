@@ -20,6 +20,9 @@ for line in sys.stdin.buffer:
     request = json.loads(line)
     if request["method"] == "server/discover" and "strict" in habits:
         sys.exit(1)
+    if request["method"] == "server/discover" and "crashes-late" in habits:  # as the official SDK 1.6 does
+        sys.stdin.buffer.readline()
+        sys.exit(1)
     if "id" not in request or (request["method"] == "server/discover" and "silent" in habits):
         continue
     match request["method"], request["params"].get("name"):
@@ -28,6 +31,8 @@ for line in sys.stdin.buffer:
             answer = {"result": {"protocolVersion": "2025-03-26", "capabilities": {"tools": {}}, "serverInfo": info}}
         case "tools/call", "exit":
             os._exit(7)
+        case "tools/call", "killed":
+            os.kill(os.getpid(), signal.SIGKILL)
         case "tools/call", "malformed":
             answer = {"result": 5}
         case "tools/call", _:

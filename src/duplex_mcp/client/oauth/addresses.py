@@ -55,7 +55,7 @@ def secure_url(text: str, what: str) -> URL:
         url = URL(text)
         is_web = url.scheme in ("http", "https") and bool(url.host)
     except ValueError:
-        is_web = False
+        url, is_web = URL(), False
     if not is_web:
         raise OAuthError(f"{what} is not an http(s) URL: {text.partition('?')[0][:200]!r}")
     if url.scheme != "https" and not is_loopback(url):

@@ -29,6 +29,8 @@ class ClientCredentials(TokenAuth):
         request_timeout: Seconds for each request for metadata or a token.
     """
 
+    extensions = ("io.modelcontextprotocol/oauth-client-credentials",)
+
     def __init__(
         self,
         client_id: str,

@@ -104,9 +104,8 @@ class Keeper:
                 self._retries_owed = 1
                 return True
             kept = previous.scopes
-        scopes = list(
-            dict.fromkeys([*kept, *self._scopes, *(challenge.scopes or ([] if self._scopes else found.scopes))])
-        )
+        offered = challenge.scopes or ([] if self._scopes else found.scopes)
+        scopes: list[str] = list(dict.fromkeys([*kept, *self._scopes, *offered]))
         if status == 403 and frozenset(scopes) in self._asked_for:
             return False
         grant = await self._flow.obtain(self._web, found, scopes, previous)

@@ -4,7 +4,6 @@ import asyncio
 import errno
 import json
 import socket
-import urllib.request
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from yarl import URL
 
 from duplex_mcp.client.oauth.addresses import Zone, is_loopback, look_up, secure_url, shown, zone_of
 from duplex_mcp.client.oauth.errors import OAuthError
+from duplex_mcp.client.proxies import proxy_for
 from duplex_mcp_types.matrix import REVISIONS
 
 MAX_RESPONSE_BYTES = 1024 * 1024
@@ -54,7 +54,7 @@ class Web:
                 text = str(url.join(URL(answer.location)))
             except ValueError:
                 raise OAuthError(f"{shown(url)} redirects to something that is no URL") from None
-        raise OAuthError(f"{what} redirects more than {MAX_REDIRECTS} times: {shown(url)}")
+        raise OAuthError(f"{what} redirects more than {MAX_REDIRECTS} times: {shown(URL(text))}")
 
     async def post(self, text: str, what: str, headers: Mapping[str, str], body: str) -> Answer:
         """Follows no redirect, as the request may hold secrets."""
@@ -82,8 +82,7 @@ class Web:
 
     async def _session_for(self, url: URL) -> aiohttp.ClientSession:
         allowed = await self._zones_for(url)
-        proxy = urllib.request.getproxies().get(url.scheme)
-        if proxy and not is_loopback(url) and not urllib.request.proxy_bypass(url.host or ""):
+        if proxy := proxy_for(url):
             for zone in await look_up(url):
                 _require(zone, allowed)
             return aiohttp.ClientSession(proxy=proxy)

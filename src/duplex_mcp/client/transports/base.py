@@ -38,7 +38,7 @@ class Call:
     outcome: JSONObject | MCPError | None = None
     status: int | None = None
     """The HTTP status, if the server refused the request with one."""
-    waiter: asyncio.Future[None] | None = None
+    _waiter: asyncio.Future[None] | None = None
 
     def encode(self) -> bytes:
         return encode_request(self.id, self.method, self.params)
@@ -46,8 +46,13 @@ class Call:
     def settle(self, outcome: JSONObject | MCPError) -> None:
         if self.outcome is None:
             self.outcome = outcome
-            if self.waiter and not self.waiter.done():
-                self.waiter.set_result(None)
+            if self._waiter and not self._waiter.done():
+                self._waiter.set_result(None)
+
+    def settled(self) -> asyncio.Future[None]:
+        """Done when a call that has no outcome yet gets one."""
+        self._waiter = asyncio.get_running_loop().create_future()
+        return self._waiter
 
 
 class SessionLostError(ConnectionClosedError):
@@ -96,14 +101,18 @@ class Transport(ABC):
         """Send the request, and return when it has an outcome."""
         await self.send(call.encode())
         if call.outcome is None:
-            call.waiter = asyncio.get_running_loop().create_future()
-            await call.waiter
+            await call.settled()
 
     def use_revision(self, revision: str) -> None:  # noqa: B027
         """Called when `initialize` has been answered."""
 
     async def listen(self) -> None:  # noqa: B027
         """Start to take the messages of a session that belong to no request."""
+
+
+def closed_by(cause: MCPError) -> ConnectionClosedError:
+    """An exception of its own for each who is told that the connection has ended."""
+    return ConnectionClosedError(cause.message, cause.data)
 
 
 def may_pass(error: Exception) -> bool:

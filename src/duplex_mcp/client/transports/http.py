@@ -3,7 +3,6 @@
 import asyncio
 import socket
 import time
-import urllib.request
 from collections.abc import Awaitable, Mapping
 from contextlib import suppress
 
@@ -11,6 +10,7 @@ import aiohttp
 from yarl import URL
 
 from duplex_mcp.client.auth import Auth
+from duplex_mcp.client.proxies import proxy_for
 from duplex_mcp.client.timing import backoff, paused
 from duplex_mcp.client.transports.base import too_large
 from duplex_mcp.protocol.errors import FORBIDDEN, INVALID_REQUEST, UNAVAILABLE, ConnectionClosedError, MCPError
@@ -24,7 +24,6 @@ IDLE_CONNECTION_TIMEOUT = 4.0
 """Under the 5 s of uvicorn and Node: a call sent as the server closes the connection could not be repeated."""
 
 _NEVER_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 class HTTP:
@@ -45,16 +44,26 @@ class HTTP:
             ),
             timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT),
             headers=headers,
-            proxy=_proxy_for(self.url),
+            proxy=proxy_for(self.url),
         )
 
     async def close(self) -> None:
         await self._session.close()
 
     async def request(
-        self, method: str, url: URL, headers: Mapping[str, str], body: bytes | None = None, *, repeatable: bool
+        self,
+        method: str,
+        url: URL,
+        headers: Mapping[str, str],
+        body: bytes | None = None,
+        *,
+        repeatable: bool,
+        await_restart: bool = True,
     ) -> tuple[aiohttp.ClientResponse, MCPError | None]:
-        """An open response, or a finished one with the error that it stands for. Raises for 401 and 403."""
+        """An open response, or a finished one with the error that it stands for. Raises for 401 and 403.
+
+        Without `await_restart`, a refused connection is final.
+        """
         waits = backoff()
         auth_attempts = redirects = 0
         down_since = None
@@ -66,7 +75,10 @@ class HTTP:
                 response = await self._send(method, url, headers, body, sent)
             except (aiohttp.ClientError, OSError) as error:
                 down_since = down_since or time.monotonic()
-                if not (repeatable or isinstance(error, _NEVER_SENT)) or not self._may_return(down_since):
+                may_repeat = (repeatable or isinstance(error, _NEVER_SENT)) and (
+                    await_restart or not _is_refusal(error)
+                )
+                if not may_repeat or not self._may_return(down_since):
                     raise self._lost(error) from error
                 await asyncio.sleep(next(waits) / 2)
                 continue
@@ -149,10 +161,8 @@ class HTTP:
         if self._session.closed:
             return ConnectionClosedError("The client is closed")
         if isinstance(error, aiohttp.ClientConnectorError):
-            refused = isinstance(error.os_error, ConnectionRefusedError)
-            return ConnectionClosedError(
-                f"Cannot connect to {self.name}: {'connection refused' if refused else error.os_error}"
-            )
+            reason = "connection refused" if _is_refusal(error) else error.os_error
+            return ConnectionClosedError(f"Cannot connect to {self.name}: {reason}")
         return ConnectionClosedError(f"The connection to {self.name} failed ({type(error).__name__})")
 
     async def _challenge(self, response: aiohttp.ClientResponse, sent: str | None) -> bool:
@@ -186,6 +196,10 @@ def _probed_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     return probed
 
 
+def _is_refusal(error: Exception) -> bool:
+    return isinstance(error, aiohttp.ClientConnectorError) and isinstance(error.os_error, ConnectionRefusedError)
+
+
 def _error_in(body: bytes) -> MCPError | None:
     try:
         message = read_message(load(body))
@@ -205,10 +219,3 @@ def _retry_after(response: aiohttp.ClientResponse) -> float:
 
 def _without_secrets(url: URL) -> str:
     return str(url.with_user(None).with_query(None)) if url.absolute else url.scheme
-
-
-def _proxy_for(url: URL) -> str | None:
-    """Looked up once: aiohttp's `trust_env` does it in a thread for every request."""
-    if url.host in _LOOPBACK or urllib.request.proxy_bypass(url.host or ""):
-        return None
-    return urllib.request.getproxies().get(url.scheme)

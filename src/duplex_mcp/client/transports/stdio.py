@@ -15,6 +15,7 @@ from typing import cast
 
 from duplex_mcp.client.background import Background
 from duplex_mcp.client.transports.base import Inbox, Transport, too_large
+from duplex_mcp.client.transports.stderr import MAX_LINE_BYTES, Stderr, relay_lines
 from duplex_mcp.protocol.errors import ConnectionClosedError, MCPError
 
 EXIT_GRACE = 2.0
@@ -28,14 +29,15 @@ class _Child(asyncio.SubprocessProtocol):
 
     def __init__(self, max_bytes: int) -> None:
         self.output = asyncio.StreamReader(limit=max_bytes)
+        self.errors = asyncio.StreamReader(limit=MAX_LINE_BYTES)
         self.exited = asyncio.Event()
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
-        self.output.feed_data(data)
+        (self.output if fd == 1 else self.errors).feed_data(data)
 
     def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
-        if fd == 1:
-            self.output.feed_eof()
+        if fd != 0:
+            (self.output if fd == 1 else self.errors).feed_eof()
 
     def process_exited(self) -> None:
         self.exited.set()
@@ -49,12 +51,14 @@ class StdioTransport(Transport):
         *,
         env: Mapping[str, str] | None,
         cwd: str | os.PathLike[str] | None,
+        stderr: Stderr,
         max_bytes: int,
     ) -> None:
         self._command = [os.fspath(word) for word in command]
         self._inbox = inbox
         self._env = {**os.environ, **(env or {})}
         self._cwd = cwd
+        self._stderr = stderr
         self._max_bytes = max_bytes
         self._background = Background()
         self._process: asyncio.SubprocessTransport | None = None
@@ -65,7 +69,7 @@ class StdioTransport(Transport):
             process, self._child = await asyncio.get_running_loop().subprocess_exec(
                 lambda: _Child(self._max_bytes),
                 *self._command,
-                stderr=None,
+                stderr=subprocess.PIPE if callable(self._stderr) else self._stderr,
                 env=self._env,
                 cwd=self._cwd,
                 start_new_session=True,
@@ -83,7 +87,11 @@ class StdioTransport(Transport):
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
             )
-        self._background.spawn(self._supervise(process, self._background.spawn(self._read())))
+        readers = [self._background.spawn(self._read())]
+        if callable(self._stderr):
+            self._child.errors.set_transport(cast(asyncio.Transport, process.get_pipe_transport(2)))
+            readers.append(self._background.spawn(relay_lines(self._child.errors, self._stderr)))
+        self._background.spawn(self._supervise(process, readers))
 
     async def send(self, data: bytes, *, repeatable: bool = False, headers: Mapping[str, str] | None = None) -> None:
         if not self._input.is_closing():
@@ -105,24 +113,25 @@ class StdioTransport(Transport):
             self._disconnect(too_large(self._max_bytes))
         else:
             # An exit status makes a better message, and usually follows at once.
-            if not await self._exits_within(0.2):
+            if not await self._exits_within(EXIT_GRACE):
                 self._disconnect(ConnectionClosedError(f"The server {self._command[0]} closed its output"))
 
     def _disconnect(self, error: MCPError) -> None:
         self._inbox.disconnected(error, for_good=True)
         self._background.spawn(self._stop())
 
-    async def _supervise(self, process: asyncio.SubprocessTransport, reader: asyncio.Task[None]) -> None:
+    async def _supervise(self, process: asyncio.SubprocessTransport, readers: list[asyncio.Task[None]]) -> None:
         try:
             await self._child.exited.wait()
             self._kill()
-            await asyncio.wait([reader], timeout=0.5)
-            message = f"The server {self._command[0]} exited with status {process.get_returncode()}"
-            self._inbox.disconnected(ConnectionClosedError(message), for_good=True)
+            await asyncio.wait(readers, timeout=0.5)
+            status = cast(int, process.get_returncode())
+            how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
+            error = ConnectionClosedError(f"The server {self._command[0]} {how}", {"returncode": status})
+            self._inbox.disconnected(error, for_good=True)
         finally:
             self._kill()
-            reader.cancel()
-            process.close()
+            process.close()  # the readers finish what they hold, and end
 
     async def _stop(self) -> None:
         if self._process:

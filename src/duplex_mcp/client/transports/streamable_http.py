@@ -91,12 +91,14 @@ class StreamableHTTPTransport(Transport):
             raise SessionLostError
         return response, refusal
 
-    async def _get(self, session: dict[str, str], parser: SSEParser) -> tuple[aiohttp.ClientResponse, MCPError | None]:
+    async def _get(
+        self, session: dict[str, str], parser: SSEParser, *, await_restart: bool = True
+    ) -> tuple[aiohttp.ClientResponse, MCPError | None]:
         parser.restart()
         headers = {"Accept": sse.MEDIA_TYPE, **session}
         if parser.last_id and parser.last_id.isprintable():
             headers[LAST_EVENT_ID] = parser.last_id
-        return await self._http.request("GET", self._http.url, headers, repeatable=True)
+        return await self._http.request("GET", self._http.url, headers, repeatable=True, await_restart=await_restart)
 
     async def _follow(self, call: Call, response: aiohttp.ClientResponse, session: dict[str, str]) -> None:
         """Read a call's stream up to its answer, over as many connections as that takes."""
@@ -109,8 +111,14 @@ class StreamableHTTPTransport(Transport):
             # Only a stateless request has headers of its own, and its stream cannot be resumed.
             if call.headers or not parser.last_id:
                 raise ConnectionClosedError(lost)
-            await asyncio.sleep(_reconnection_time(parser))
-            response, refusal = await self._get(session, parser)
+            await asyncio.wait([call.settled()], timeout=_reconnection_time(parser))
+            if call.outcome is not None:
+                return
+            try:
+                # A server that ended the stream in good order may be restarting. One that broke off and is gone died.
+                response, refusal = await self._get(session, parser, await_restart=not response.content.exception())
+            except ConnectionClosedError as error:
+                raise ConnectionClosedError(f"{lost}. {error}") from error
             if not _is_stream(response):
                 response.release()
                 raise ConnectionClosedError(f"{lost}, and cannot be resumed: {refusal or 'the stream is finished'}")
