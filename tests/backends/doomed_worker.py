@@ -11,7 +11,7 @@ from duplex_mcp.limits import Limits
 async def main(url, namespace):
     backend = RedisBackend(url)
     backend.bind(namespace, Limits())
-    await backend.start("doomed", lambda mail: print(mail["text"], flush=True))
+    await backend.start("doomed", lambda mail: "text" in mail and print(mail["text"], flush=True))
     await backend.save_session(SessionRecord(id="lasting"))
     await backend.save_session(SessionRecord(id="tied", resumable=False))
     for number in range(1, 121):

@@ -9,7 +9,7 @@ from duplex_mcp.backends.redis import RedisBackend
 from duplex_mcp.limits import Limits
 
 REVISION = "2025-11-25"
-PATIENCE = 15
+PATIENCE = 30
 
 
 def event(data, kind=Kind.NOTICE):
@@ -56,6 +56,11 @@ class Listener:
                 await self.woken.wait()
                 if any(batch := await self.take()):
                     return batch
+
+    async def first(self):
+        """The same, where the news may have come before this reader did."""
+        self.woken.set()
+        return await self.next()
 
     async def collect(self, count):
         found = texts(await self.take())

@@ -127,15 +127,14 @@ async def test_subscriptions_are_limited(cluster):
 
 
 async def test_only_idle_sessions_expire(cluster):
-    a, b = await cluster.pair(session_idle_timeout=0.8)
+    a, b = await cluster.pair(session_idle_timeout=2)
     fetched, touched, read, call_read, looked_at = [await new_session(a) for _ in range(5)]
     await a.promise(call_read, "1", "call", b"lost")
     listeners = [await Listener.attach(b, read), await Listener.attach(b, call_read, "1")]
-    for _ in range(12):
+    while await b.get_session(looked_at):
         await asyncio.sleep(0.1)
         await a.get_session(fetched, touch=True)
         await b.touch([touched])
-        await b.get_session(looked_at)
     assert {record.id for record in await a.list_sessions()} == {fetched, touched, read, call_read}
     for listener in listeners:
         await listener.reader.close()
@@ -180,7 +179,7 @@ async def test_concurrent_broadcasts_reach_many_sessions_once_and_in_order(clust
 
 
 async def test_every_worker_is_told_when_a_session_is_deleted_or_expires(cluster):
-    a, b = await cluster.pair(session_idle_timeout=0.3)
+    a, b = await cluster.pair(session_idle_timeout=1)
     deleted, idle = await new_session(a, id="é :%"), await new_session(a)
     await b.delete_session(deleted)
     for backend in {a, b}:

@@ -143,6 +143,23 @@ async def test_only_read_or_cancelled_call_streams_make_room(cluster):
     assert [await Listener.attach(a, session, stream) for stream in "12"] == [None, None]
 
 
+async def test_unread_call_streams_make_room_once_they_are_stale(cluster):
+    a, b = await cluster.pair(session_calls=3, replay_timeout=0.1)
+    session = await new_session(a)
+    for stream in "123":
+        await a.promise(session, stream, "call", b"lost")
+    for stream in "32":
+        await a.settle(session, stream, "call", b"unread")
+    await asyncio.sleep(0.2)
+    await b.promise(session, "4", "call", b"lost")
+    assert await Listener.attach(a, session, "3") is None
+    late = await Listener.attach(a, session, "2")  # no more go than are needed
+    await b.promise(session, "5", "call", b"lost")
+    assert await late.take() == Batch([(1, b"unread")], ended=True)
+    with pytest.raises(MCPError, match="limit session_calls"):  # a running call's stream stays, however old
+        await b.promise(session, "6", "call", b"lost")
+
+
 async def test_read_call_streams_are_bounded_in_bytes(cluster):
     a, b = await cluster.pair(buffer_bytes=100)
     session = await new_session(a)

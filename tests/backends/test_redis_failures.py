@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from duplex_mcp.backends.base import SESSION_STREAM, Batch
+from duplex_mcp.backends.base import SESSION_STREAM, Batch, rejoined_mail
 from duplex_mcp.backends.redis.store import DEATH
 from duplex_mcp.protocol.errors import UNAVAILABLE, MCPError
 from tests.backends.harness import Listener, broadcast, event, eventually, new_session, receive, texts
@@ -48,9 +48,9 @@ async def test_a_killed_workers_promises_are_settled_and_its_sessions_removed(wo
         await asyncio.sleep(2)
         survivor = await workers.worker()
     listeners = [await Listener.attach(survivor, "lasting", stream) for stream in ("1", "120", SESSION_STREAM, "2")]
-    assert await listeners[0].next() == Batch([(1, b"lost 1")], ended=True)
-    assert await listeners[1].next() == Batch([(1, b"lost 120")], ended=True)
-    assert await listeners[2].next() == Batch([(1, b"lost")])
+    assert await listeners[0].first() == Batch([(1, b"lost 1")], ended=True)
+    assert await listeners[1].first() == Batch([(1, b"lost 120")], ended=True)
+    assert await listeners[2].first() == Batch([(1, b"lost")])
     assert texts(await listeners[3].take()) == ["done"]
     assert not await survivor.is_alive("doomed")
 
@@ -69,6 +69,8 @@ async def test_a_stalled_worker_rejoins(workers, doomed):
     await eventually(lambda: survivor.is_alive("doomed"))
     await survivor.send("doomed", {"text": "welcome back"})
     assert await doomed.stdout.readline() == b"welcome back\n"
+    while await receive(survivor) != [rejoined_mail("doomed")]:
+        pass
 
 
 async def test_a_worker_that_stops_leaves_stand_ins(workers):
@@ -122,7 +124,8 @@ async def test_redis_coming_back_empty_ends_readers_and_the_secret_is_agreed_aga
 
     await eventually(agreed)
     await a.send(b.worker_id, {"number": 2})
-    assert await receive(b) == [{"number": 2}]
+    while await receive(b) != [{"number": 2}]:  # past the news of their return
+        pass
 
 
 async def test_cut_connections_lose_double_and_reorder_nothing(workers, stored):
@@ -163,8 +166,8 @@ async def test_a_promise_that_was_not_awaited_holds_no_room(workers):
     promising = asyncio.create_task(a.promise(session, "1", "call", b"lost"))
     await asyncio.sleep(0)
     promising.cancel()
-    await a.get_session(session)
-    assert await (await Listener.attach(a, session, "1")).next() == Batch([], ended=True)
+    await eventually(lambda: Listener.attach(a, session, "1"))
+    assert await (await Listener.attach(a, session, "1")).first() == Batch([], ended=True)
     await a.promise(session, "2", "call", b"lost")
 
 

@@ -1,6 +1,7 @@
 """What is stored: its format, its bounds and its expiry."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -10,9 +11,30 @@ from duplex_mcp.backends.redis import store
 from duplex_mcp.protocol.errors import MCPError
 from tests.backends.harness import Listener, broadcast, event, eventually, new_session, receive, texts
 
+SAMPLE = json.loads(Path(__file__).with_name("redis_format_1.json").read_text())
+PAGE = (Path(__file__).parents[2] / "docs" / "redis.md").read_text()
+
 
 def kinds(stored):
     return {key.decode().split(":")[3] for key in stored.keys()}  # noqa: SIM118
+
+
+def shapes(stored):
+    """Each kind of key, with its type and the names of its fields."""
+    found = {}
+    for key in stored.scan_iter():
+        kind, type = key.decode().split(":")[3], stored.type(key).decode()
+        fields = found.setdefault((kind, type), set())
+        if type == "hash" and kind != "promises":
+            fields |= {re.sub(r"\d+", "N", field.decode()) for field in stored.hkeys(key)}
+        if kind == "session":
+            fields |= {f"record.{field}" for field in json.loads(stored.hget(key, "record"))}
+    return found
+
+
+def load_sample(stored):
+    for command in SAMPLE:
+        stored.execute_command(*command)
 
 
 async def busy_session(backend, **fields):
@@ -32,12 +54,31 @@ async def test_every_key_is_namespaced_versioned_and_expiring(workers, stored):
     worker = await workers.worker()
     await busy_session(worker)
     await worker.put("key", b"value", ttl=60)
-    documented = (Path(__file__).parents[2] / "docs" / "redis.md").read_text()
-    assert len(kinds(stored)) == 17
-    assert [kind for kind in kinds(stored) if f"`{kind}" not in documented] == []
     for key in stored.scan_iter():
         assert key.startswith(f"duplex-mcp:1:{workers.name}:".encode())
         assert stored.pttl(key) > 0, key
+
+
+async def test_what_is_written_matches_the_manual_and_the_frozen_sample(workers, stored):
+    worker = await workers.worker(buffer_messages=1)
+    session = await busy_session(worker, resumable=False)
+    await worker.append(session, SESSION_STREAM, event("one too many"))
+    await worker.mark_ready(session)
+    await Listener.attach(worker, session)
+    await worker.wind_down()
+    await worker.put("key", b"value", ttl=60)
+    written = shapes(stored)
+
+    rows = re.findall(r"^\| `(\w+)[:A-Z]*` \| (hash|stream|sorted set|set|string) \|(.*)", PAGE, re.MULTILINE)
+    documented = {(kind, type.replace("sorted ", "z")): text for kind, type, text in rows}
+    assert documented.keys() == written.keys()
+    for key, fields in written.items():
+        assert [field for field in fields if f"`{field.removeprefix('record.')}`" not in documented[key]] == []
+
+    await worker.stop()
+    stored.flushall()
+    load_sample(stored)
+    assert shapes(stored) == written
 
 
 @pytest.mark.parametrize("resumable", [False, True])
@@ -55,7 +96,7 @@ async def test_a_deleted_session_leaves_no_key(workers, stored, resumable):
 
 @pytest.mark.parametrize("stays", [False, True])
 async def test_an_idle_session_leaves_no_key_with_or_without_a_worker(workers, stored, stays):
-    worker = await workers.worker(session_idle_timeout=0.4)
+    worker = await workers.worker(session_idle_timeout=2)
     expected = kinds(stored) if stays else {"secret", "pulse"}
     await busy_session(worker)
     if not stays:
@@ -109,16 +150,21 @@ async def test_a_full_mailbox_refuses_mail_until_it_is_read(workers, monkeypatch
 
 
 async def test_a_frozen_sample_of_format_1_still_opens(workers, stored):
-    for command in json.loads(Path(__file__).with_name("redis_format_1.json").read_text()):
-        stored.execute_command(*command)
+    load_sample(stored)
     workers.name = "sample app"
     worker = await workers.worker()
     record = SessionRecord("s1", "ann", True, "2025-11-25", {"roots": {}}, {"name": "host"}, "error")
-    assert await worker.list_sessions() == [record]
+    assert await worker.get_session("s1") == record
     assert await worker.secret() == b"0123456789abcdef0123456789abcdef"
     assert await worker.get("key") == b"value"
     assert not await worker.mark_ready("s1")
     await worker.publish(broadcast("updated", uri="app://x"))
     assert texts(await (await Listener.attach(worker, "s1")).take()) == ["unsent", "updated"]
     assert texts(await (await Listener.attach(worker, "s1", after=0)).take()) == ["sent", "unsent", "updated"]
-    assert await (await Listener.attach(worker, "s1", "1")).next() == Batch([(1, b"lost")], ended=True)
+    assert await (await Listener.attach(worker, "s1", "1")).first() == Batch([(1, b"lost")], ended=True)
+    assert texts(await (await Listener.attach(worker, "s1", "2", after=0)).take()) == ["done"]
+
+    async def only_the_resumable_is_left():
+        return await worker.list_sessions() == [record]
+
+    await eventually(only_the_resumable_is_left)

@@ -7,6 +7,7 @@ import aiohttp
 
 from tests.soak.site import site
 from tests.support.wire import EVERYTHING, HEADERS, INFO, SESSION, STATELESS, events, messages, request, wire
+from tests.workers.fleet import eventually
 
 AT_ONCE = 20
 HELLO = request(1, "initialize", {"protocolVersion": SESSION, "capabilities": EVERYTHING, "clientInfo": INFO})
@@ -55,9 +56,15 @@ async def abandon(url, numbers):
         await asyncio.gather(*(keep_going(http, stateless) for _ in range(AT_ONCE)))
 
 
-async def levels(fleet, stored, idle):
-    """Of the three workers together, once everything has had the time to expire."""
-    await asyncio.sleep(2 * idle + 1)
+async def expiry(stored, idle):
+    """Stateless calls leave no key to watch, and last no longer than a session."""
+    await asyncio.sleep(idle + 1)
+    await eventually(lambda: not stored.keys("*:session:*"))
+    await asyncio.sleep(1)  # for the workers to hear of the last ones
+
+
+async def levels(fleet, stored):
+    """Of the three workers together."""
     total = {"redis keys": stored.dbsize()}
     for worker in fleet:
         async with wire(worker.url + "/mcp", STATELESS) as client:
@@ -69,11 +76,13 @@ async def levels(fleet, stored, idle):
 async def leave_behind(*, sessions, warm_up, idle):
     with site(session_idle_timeout=idle) as (url, fleet, redis), redis.client() as stored:
         await abandon(url, range(-warm_up, 0))
-        await levels(fleet, stored, -0.5)  # measuring has caches of its own to fill
-        before = await levels(fleet, stored, idle)
+        await levels(fleet, stored)  # measuring has caches of its own to fill
+        await expiry(stored, idle)
+        before = await levels(fleet, stored)
         await abandon(url, range(sessions))
         busy = stored.dbsize()
-        after = await levels(fleet, stored, idle)
+        await expiry(stored, idle)
+        after = await levels(fleet, stored)
     return {"sessions": sessions, "redis keys under load": busy, "before": before, "after": after}
 
 

@@ -40,7 +40,7 @@ def note(name: str) -> str:
 @server.tool
 async def levels() -> dict[str, int]:
     tasks = []
-    for _ in range(10):  # the least of several, as the backend's chores come and go
+    for _ in range(30):  # the least of several, as the backend's chores come and go
         tasks.append(len(asyncio.all_tasks()))
         await asyncio.sleep(0.02)
     gc.collect()

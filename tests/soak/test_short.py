@@ -16,7 +16,7 @@ async def test_nothing_is_lost_doubled_or_out_of_order():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="memory is read from /proc")
 async def test_abandoned_sessions_and_calls_leave_nothing():
-    figures = await abandonment.leave_behind(sessions=400, warm_up=200, idle=1.5)
+    figures = await abandonment.leave_behind(sessions=400, warm_up=200, idle=5)
     assert abandonment.complaints(figures) == []
     assert figures["redis keys under load"] > figures["after"]["redis keys"]
 

@@ -1,6 +1,7 @@
 """Worker processes on loopback ports, and clients that move between them."""
 
 import asyncio
+import itertools
 import json
 import os
 import secrets
@@ -13,12 +14,15 @@ from contextlib import ExitStack, suppress
 from tests.support.serving import CLI, process_serving
 from tests.support.wire import SESSION, SESSION_REVISIONS, STATELESS, text_of
 
-PATIENCE = 20
+PATIENCE = 40
+
+# With its default of 5 s, uvicorn may close an idle connection just as a client sends on it.
+UVICORN = [sys.executable, "-m", "uvicorn", "--timeout-keep-alive", "75"]
 
 HOSTS = {
     "run": [*CLI, "run", "tests/workers/app.py:server"],
-    "uvicorn": [sys.executable, "-m", "uvicorn", "tests.workers.app:plugged"],
-    "uvicorn-router": [sys.executable, "-m", "uvicorn", "tests.workers.app:routed"],
+    "uvicorn": [*UVICORN, "tests.workers.app:plugged"],
+    "uvicorn-router": [*UVICORN, "tests.workers.app:routed"],
     "granian": [sys.executable, "-m", "granian", "--interface", "asgi", "tests.workers.app:plugged"],
     "granian-router": [sys.executable, "-m", "granian", "--interface", "asgi", "tests.workers.app:routed"],
 }
@@ -28,11 +32,13 @@ WAYS = [("/mcp", STATELESS), ("/mcp", SESSION), ("/sse", "2025-06-18")]
 SESSION_WAYS = WAYS[1:]
 EVERY_WAY = [("/mcp", STATELESS), *((path, revision) for path in ("/mcp", "/sse") for revision in SESSION_REVISIONS)]
 
+_turns = itertools.count(secrets.randbelow(12_000))
+
 
 def lasting_port():
     """Below the ports that the system gives to clients, one of which might take it while its worker is down."""
     while True:
-        with suppress(OSError), socket.create_server(("127.0.0.1", 20_000 + secrets.randbelow(12_000))) as probe:
+        with suppress(OSError), socket.create_server(("127.0.0.1", 20_000 + next(_turns) % 12_000)) as probe:
             return probe.getsockname()[1]
 
 

@@ -11,20 +11,24 @@ from duplex_mcp.backends.redis.link import UnavailableError
 from tests.support.serving import serving
 from tests.support.wire import INFO, SESSION, STATELESS, events, messages, request, text_of, wire
 from tests.workers import app
-from tests.workers.fleet import Job, Question, eventually, logs_of
+from tests.workers.fleet import PATIENCE, Job, Question, eventually, logs_of
 
 
 class FlakyRedis(RedisBackend):
-    """`fails` counts the operations to refuse, and `loses` those whose reply is lost. `holds` delays replies."""
+    """Counts of operations: `fails` refuses, `loses` loses the reply, `swallows` does nothing. `holds` delays one."""
 
     def bind(self, name, limits):
         super().bind(name, limits)
         self.fails, self.loses, self.holds, self.held = Counter(), Counter(), {}, asyncio.Event()
+        self.swallows = Counter()
         run = self._store.run
 
         async def flaky(*words, **options):
             operation = words[3] if words[0] == "once" else words[0]
             self._fail_if_due(self.fails, operation)
+            if self.swallows[operation]:
+                self.swallows[operation] -= 1
+                return None
             result = await run(*words, **options)
             self._fail_if_due(self.loses, operation)
             if hold := self.holds.pop(operation, None):
@@ -65,7 +69,7 @@ async def test_a_call_says_everything_once_whichever_command_fails(backend, job,
 
 async def test_a_pipe_gets_its_reader_after_an_outage(backend, job):
     received = asyncio.Queue()
-    async with app.make_server(backend).connect(received.put) as connection, asyncio.timeout(10):
+    async with app.make_server(backend).connect(received.put) as connection, asyncio.timeout(PATIENCE):
         backend.fails["attach"] = 2
         hello = {"protocolVersion": SESSION, "capabilities": {}, "clientInfo": INFO}
         for message in (request(1, "initialize", hello), request(2, "ping")):
@@ -79,7 +83,7 @@ async def test_a_relay_outlasts_failed_checks_or_else_tells_the_holder(redis_ser
     holder = FlakyRedis(redis_server.url)
     async with (
         serving(app.make_server(holder)) as first,
-        serving(app.make_server(backend, replay_timeout=1)) as second,
+        serving(app.make_server(backend, replay_timeout=1 if lasting else 300)) as second,
         wire(first + "/mcp", STATELESS) as client,
     ):
         question = await Question(client, job).begin()
@@ -95,6 +99,32 @@ async def test_a_relay_outlasts_failed_checks_or_else_tells_the_holder(redis_ser
             await eventually(lambda: not backend.fails["is_alive"])
             assert await job.finish() == f"here {question.text} yes"
             assert logs_of(client) == ["begun", "error"]
+
+
+@pytest.mark.parametrize("loser", ["holder", "relay"])
+async def test_a_relay_whose_mail_was_lost_asks_for_a_repeat(redis_server, backend, job, loser):
+    holder = FlakyRedis(redis_server.url)
+    async with (
+        serving(app.make_server(holder)) as first,
+        serving(app.make_server(backend)) as second,
+        wire(first + "/mcp", STATELESS) as client,
+    ):
+        question = await Question(client, job).begin()
+        client.url = second + "/mcp"
+        # Mail to a worker that Redis does not know goes nowhere.
+        sender, recipient = (backend, holder) if loser == "holder" else (holder, backend)
+        sender.swallows["send"] = 1000
+        job.open()
+        job.response = await client.begin("tools/call", question.retry())
+        await eventually(
+            lambda: sender.swallows["send"] <= 1000 - (1 if loser == "holder" else 3)
+        )  # two logs, a result
+        sender.swallows.clear()
+        with redis_server.client() as stored:
+            assert stored.delete(recipient._worker._mailbox.replace(":mailbox:", ":worker:"))
+        assert (await job.outcome())["error"]["data"] == {"retryable": True}
+        assert text_of(await question.answer()) == f"here {question.text} yes"
+        assert await job.reached("done") == "here"
 
 
 @pytest.mark.parametrize("first_take", [False, True])

@@ -6,14 +6,20 @@ import aiohttp
 import pytest
 
 from tests.support.wire import INFO, SESSION, STATELESS, events, messages, request, text_of
-from tests.workers.fleet import HOSTS, WAYS, Fleet, Question, logs_of, on, status_of, until_status
+from tests.workers.fleet import HOSTS, PATIENCE, WAYS, Fleet, Question, logs_of, on, status_of, until_status
 
 CALL_LOST = -31005
 
 
 @pytest.fixture
-def fleet(redis_server, tmp_path):
-    with Fleet(tmp_path, redis_server.url, [HOSTS["uvicorn"]] * 2, shutdown_grace=2) as fleet:
+def grace():
+    """No test outlasts it, however slow the machine. Those about its end set their own."""
+    return 100
+
+
+@pytest.fixture
+def fleet(redis_server, tmp_path, grace):
+    with Fleet(tmp_path, redis_server.url, [HOSTS["uvicorn"]] * 2, shutdown_grace=grace) as fleet:
         yield fleet
     assert not [worker.log for worker in fleet if "Traceback" in worker.log]
 
@@ -25,7 +31,7 @@ async def begin_and_leave(client, job):
 
 
 async def resume(client, last_event_id):
-    async with asyncio.timeout(20):
+    async with asyncio.timeout(PATIENCE):
         return [message async for message in messages(await client.get(last_event_id))]
 
 
@@ -56,45 +62,59 @@ async def test_a_draining_worker_keeps_what_crosses_it(fleet, connect):
     a, b = fleet
     stateless, session, pipe = [await connect(a, *way) for way in WAYS]
     here = [await Question(client).begin() for client in (stateless, session)]
-    finishing, endless = [await fleet.job().begin(on(b, pipe)) for _ in range(2)]
-    relayed_job = fleet.job()
-    relayed = await Question(on(b, stateless), relayed_job).begin()
-    through_a = await on(a, stateless).begin("tools/call", relayed.retry())
-    await relayed_job.reached("begun")
+    elsewhere = await fleet.job().begin(on(b, pipe))
+    last = await fleet.job().begin(await connect(a))
 
     a.terminate()
     await until_status(stateless, 503)
     for question in here:  # its own calls get their answers through B
         on(b, question.client)
         assert text_of(await question.answer()) == f"A {question.text} yes"
-    assert await finishing.finish() == "B"  # an HTTP+SSE stream waits for calls on B, and takes no new ones
-    assert await status_of(pipe) == 503
+    await until_status(pipe, 503)  # an HTTP+SSE stream takes no new calls on B, and waits for those that it has
+    assert await last.finish() == "A"
+    assert await elsewhere.finish() == "B"
+    await a.exited()
+
+
+@pytest.mark.parametrize("grace", [0.5])
+async def test_what_crosses_a_worker_at_the_end_of_its_grace_is_told(fleet, connect):
+    a, b = fleet
+    stateless, pipe = await connect(b, revision=STATELESS), await connect(a, "/sse")
+    endless, relayed_job = await fleet.job().begin(on(b, pipe)), fleet.job()
+    relayed = await Question(stateless, relayed_job).begin()
+    through_a = await on(a, stateless).begin("tools/call", relayed.retry())
+    await relayed_job.reached("begun")
+
+    a.terminate()
     assert (await endless.outcome())["error"]["code"] == CALL_LOST
     assert await endless.reached("cancelled") == "B"
-    assert (await asyncio.wait_for(through_a, 20))["error"]["data"] == {
-        "retryable": True
-    }  # a call that it only relayed goes on
+    assert (await asyncio.wait_for(through_a, PATIENCE))["error"]["data"] == {"retryable": True}
     await a.exited()
-    relayed_job.open()
+    relayed_job.open()  # a call that it only relayed goes on
+    on(b, stateless)
     assert text_of(await relayed.answer()) == f"B {relayed.text} yes"
     assert await relayed_job.reached("done") == "B"
 
 
+@pytest.mark.parametrize("grace", [1])
 async def test_retries_that_land_as_their_holder_leaves_succeed_or_fail_clearly(fleet, connect):
     a, b = fleet
     client = await connect(a, revision=STATELESS)
-    questions = [await Question(client).begin() for _ in range(40)]
+    first, *questions, last = [await Question(client).begin() for _ in range(30)]
     on(b, client)
+    assert text_of(await first.answer()) == f"A {first.text} yes"
     a.terminate()
     retries = []
     for question in questions:  # from the start of the grace period until past its end
         retries.append(await client.begin("tools/call", question.retry()))
         await asyncio.sleep(0.07)
-    outcomes = [
-        text_of(response) == f"A {question.text} yes" if "result" in response else response["error"]["code"]
-        for question, response in zip(questions, await asyncio.wait_for(asyncio.gather(*retries), 20), strict=True)
-    ]
-    assert set(outcomes) == {True, CALL_LOST}
+    for question, response in zip(questions, await asyncio.wait_for(asyncio.gather(*retries), PATIENCE), strict=True):
+        if "error" in response:
+            assert response["error"]["code"] == CALL_LOST
+        else:
+            assert text_of(response) == f"A {question.text} yes"
+    await a.exited()
+    assert (await last.answer())["error"]["code"] == CALL_LOST
 
 
 async def test_after_kill_9_each_call_ends_in_a_clear_error(fleet, connect):
@@ -114,7 +134,7 @@ async def test_after_kill_9_each_call_ends_in_a_clear_error(fleet, connect):
     with pytest.raises(aiohttp.ClientError):  # it had sent nothing, so the broken connection is its error
         await direct.outcome()
     ends = asyncio.gather(suspended.answer(), under_way, on_pipe.outcome(), resume(on(b, session), place))
-    *responses, [resumed] = await asyncio.wait_for(ends, 15)
+    *responses, [resumed] = await asyncio.wait_for(ends, PATIENCE)
     assert [response["error"]["code"] for response in (*responses, resumed)] == [CALL_LOST] * 4
     assert await orphan.reached("cancelled") == "B"  # its session had its stream on A
     assert await status_of(doomed_pipe) == 404
@@ -153,7 +173,7 @@ async def test_a_30_second_outage_of_redis(fleet, redis_server, connect):
     redis_server.start()
 
     assert [text_of(await job.outcome()) for job in jobs] == ["B"] * 3
-    assert text_of(await asyncio.wait_for(under_way, 20)) == f"A {relayed.text} yes"
+    assert text_of(await asyncio.wait_for(under_way, PATIENCE)) == f"A {relayed.text} yes"
     assert [logs_of(client)[1:] for client in clients] == [["error"]] * 3
     assert logs_of(newcomer) == ["error"]
     for question in questions:

@@ -1,9 +1,11 @@
 """SIGTERM, under each host and on both backends."""
 
 import asyncio
+import fcntl
 import json
 import signal
 import socket
+import subprocess
 import sys
 from contextlib import ExitStack, closing
 
@@ -11,10 +13,9 @@ import pytest
 
 from duplex_mcp.litestar.stalled import cut_stalled_connections, listening_addresses
 from tests.support.wire import STATELESS, text_of
-from tests.workers.fleet import HOSTS, WAYS, Fleet, Question, eventually, status_of, until_status
+from tests.workers.fleet import HOSTS, PATIENCE, WAYS, Fleet, Question, eventually, status_of, until_status
 
 CALL_LOST = -31005
-GRACE = 2
 
 
 async def stop_reading(worker, client, job):
@@ -36,13 +37,12 @@ async def stop_reading(worker, client, job):
 )
 async def test_sigterm_drains_and_exits(request, tmp_path, connect, host, backend):
     url = request.getfixturevalue("redis_server").url if backend == "redis" else None
-    with Fleet(tmp_path, url, [HOSTS[host]], shutdown_grace=GRACE) as fleet:
+    with Fleet(tmp_path, url, [HOSTS[host]], shutdown_grace=100) as fleet:
         [worker] = fleet
         clients = [await connect(worker, *way) for way in WAYS]
         listening = await clients[0].watch()
         questions = [await Question(client).begin() for client in clients]
         finishing = [await fleet.job().begin(client) for client in clients]
-        endless = [await fleet.job().begin(client) for client in clients]
         with await stop_reading(worker, await connect(worker, listen=False), fleet.job()):
             worker.terminate()
             await until_status(clients[0], 503)
@@ -50,15 +50,36 @@ async def test_sigterm_drains_and_exits(request, tmp_path, connect, host, backen
             for question in questions:
                 assert text_of(await question.answer()) == f"A {question.text} yes"
             assert [await job.finish() for job in finishing] == ["A"] * 3
-            for job in endless:
-                assert (await job.outcome())["error"]["code"] == CALL_LOST
-                assert await job.reached("cancelled")
             assert "result" in await listening
-            await asyncio.wait_for(clients[2].reading, 10)  # a clean end, not a cut
+            await asyncio.wait_for(clients[2].reading, PATIENCE)  # a clean end, not a cut
             await worker.exited()
     assert "Traceback" not in worker.log
     assert (tmp_path / "A.lifespan").exists()
     assert (tmp_path / "A.hook").exists() or host == "run"
+
+
+@pytest.mark.parametrize(("host", "backend"), [("run", "memory"), ("uvicorn", "redis"), ("granian", "redis")])
+async def test_calls_that_outlast_the_grace_period_end_in_an_error(request, tmp_path, connect, host, backend):
+    url = request.getfixturevalue("redis_server").url if backend == "redis" else None
+    with Fleet(tmp_path, url, [HOSTS[host]], shutdown_grace=0.5) as fleet:
+        [worker] = fleet
+        endless = [await fleet.job().begin(await connect(worker, *way)) for way in WAYS]
+        worker.terminate()
+        for job in endless:
+            assert (await job.outcome())["error"]["code"] == CALL_LOST
+            assert await job.reached("cancelled")
+        await worker.exited()
+    assert "Traceback" not in worker.log
+
+
+def test_looking_for_stalled_connections_keeps_the_locks_on_files(tmp_path):
+    rival = "import fcntl, sys; fcntl.lockf(open(sys.argv[1], 'a'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
+    with (tmp_path / "database").open("w") as file:
+        fcntl.lockf(file, fcntl.LOCK_EX)
+        listening_addresses()
+        assert (
+            b"BlockingIOError" in subprocess.run([sys.executable, "-c", rival, file.name], capture_output=True).stderr
+        )
 
 
 async def test_a_client_that_stops_reading_is_cut_off_without_a_shutdown(tmp_path, connect):
@@ -67,7 +88,7 @@ async def test_a_client_that_stops_reading_is_cut_off_without_a_shutdown(tmp_pat
         with await stop_reading(worker, await connect(worker, revision=STATELESS), fleet.job()) as connection:
             connection.setblocking(False)
             with pytest.raises(ConnectionError):
-                async with asyncio.timeout(20):
+                async with asyncio.timeout(PATIENCE):
                     while True:
                         await asyncio.sleep(0.1)
                         connection.send(b"\r\n")
@@ -89,7 +110,7 @@ async def test_neither_a_call_that_will_not_stop_nor_an_outage_holds_a_worker(tm
 
 async def test_ctrl_c_drains_two_plugins_together_and_other_signals_pass(tmp_path, connect):
     command = [*HOSTS["uvicorn"][:-1], "tests.workers.app:doubled", "--loop", "asyncio"]
-    with Fleet(tmp_path, None, [command]) as fleet:
+    with Fleet(tmp_path, None, [command], shutdown_grace=100) as fleet:
         [worker] = fleet
         questions = [await Question(await connect(worker, path)).begin() for path in ("/mcp", "/other/mcp")]
         worker.process.send_signal(signal.SIGUSR1)

@@ -6,6 +6,7 @@ Invariants:
 - A stream has at most one reader. A new one displaces the old, wherever that is.
 - A response that a worker has promised reaches its stream, or else the promise's stand-in does.
 - However a session ends, every worker is mailed `closed_mail` of it.
+- Should a worker that lives have lost mail, every worker is mailed `rejoined_mail` of it.
 - A backend that cannot be reached raises MCPError(UNAVAILABLE) within seconds, and recovers by itself. Only what is
   called patient waits for that, for `limits.replay_timeout`, and still has its effect once.
 """
@@ -29,6 +30,10 @@ Wake: TypeAlias = Callable[[], None]
 
 def closed_mail(session: str) -> Mail:
     return {"type": "closed", "session": session}
+
+
+def rejoined_mail(worker: str) -> Mail:
+    return {"type": "rejoined", "worker": worker}
 
 
 class Kind(StrEnum):
@@ -189,8 +194,8 @@ class Backend(ABC):
         """Say that this worker owes a response on a stream. Should the worker die, `stand_in` settles the promise.
 
         This creates a call's stream. A session keeps `limits.session_calls` of those, and `limits.buffer_bytes` in
-        the ones read to their end. Such a one goes when room is needed or after `limits.replay_timeout`. Any other
-        stays as long as its session, so a promise for which there is no room is refused.
+        the ones read to their end. Such a one goes when room is needed or after `limits.replay_timeout`. One that is
+        finished and unread goes only when both hold. A promise for which there is still no room is refused.
         """
 
     @abstractmethod

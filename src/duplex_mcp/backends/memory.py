@@ -29,6 +29,7 @@ BURST = 64  # events added before readers get a turn, or a handler that never wa
 class _Session:
     __slots__ = (
         "call_streams",
+        "finished_at",
         "has_dropped",
         "promises",
         "read_at",
@@ -45,7 +46,8 @@ class _Session:
         self.stream = EventLog(limits, resumable=record.resumable, on_drop=self.note_drop)
         self.has_dropped = False
         self.call_streams: dict[str, EventLog] = {}
-        self.read_at: dict[str, float] = {}  # call streams read to their end, oldest first
+        self.finished_at: dict[str, float] = {}  # call streams that will get no more, oldest first
+        self.read_at: dict[str, float] = {}  # those read to their end, likewise
         self.read_size = 0
         self.promises: dict[tuple[str, str], None] = {}
         self.subscriptions: dict[str, None] = {}
@@ -68,6 +70,10 @@ class _Session:
     def unmark_read(self, stream: str) -> None:
         if self.read_at.pop(stream, None) is not None:
             self.read_size -= self.call_streams[stream].size
+
+    def forget(self, stream: str) -> None:
+        self.unmark_read(stream)
+        del self.call_streams[stream], self.finished_at[stream]
 
 
 class MemoryBackend(Backend):
@@ -191,8 +197,7 @@ class MemoryBackend(Backend):
         if (found := self._sessions.get(session)) is None:
             return
         if (log := found.log(stream)) is None:
-            self._trim(found, time.monotonic())
-            if len(found.call_streams) >= self.limits.session_calls:
+            if not self._make_room(found, time.monotonic()):
                 raise limit_exceeded("session_calls", self.limits.session_calls)
             log = found.call_streams[stream] = EventLog(
                 self.limits, resumable=True, on_drop=found.note_drop, on_read=partial(found.mark_read, stream)
@@ -211,6 +216,7 @@ class MemoryBackend(Backend):
             log.append(Event(Kind.RESPONSE, response))
         if stream != SESSION_STREAM:
             log.finish()
+            found.finished_at[stream] = time.monotonic()
             if response is None:  # nobody comes back for a cancelled call
                 found.mark_read(stream)
 
@@ -264,8 +270,17 @@ class MemoryBackend(Backend):
             has_room = len(session.call_streams) < limits.session_calls and session.read_size <= limits.buffer_bytes
             if has_room and now - read_at < limits.replay_timeout:
                 break
-            session.unmark_read(oldest)
-            del session.call_streams[oldest]
+            session.forget(oldest)
+
+    def _make_room(self, session: _Session, now: float) -> bool:
+        """For one more call stream. The last to go is a finished one that its client has not come back for."""
+        self._trim(session, now)
+        while len(session.call_streams) >= self.limits.session_calls:
+            oldest = next(iter(session.finished_at), None)
+            if oldest is None or now - session.finished_at[oldest] < self.limits.replay_timeout:
+                return False
+            session.forget(oldest)
+        return True
 
     def _sweep(self) -> None:
         now = time.monotonic()

@@ -7,6 +7,7 @@ import asyncio
 import os
 import select
 import socket
+import stat
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -50,7 +51,9 @@ async def cut_stalled_connections(addresses: set[object]) -> None:
 def _sockets() -> Iterator[socket.socket]:
     """A copy of each socket of this process, which is closed when the next is asked for."""
     for name in os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ():
-        with suppress(OSError):  # it has been closed since, or is no socket
+        with suppress(OSError):  # it has been closed since
+            if not stat.S_ISSOCK(os.fstat(int(name)).st_mode):
+                continue  # closing a copy of a file would release this process's locks on it, such as SQLite's
             descriptor = os.dup(int(name))
             try:
                 one = socket.socket(fileno=descriptor)

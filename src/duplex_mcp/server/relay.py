@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from duplex_mcp.server.worker import Worker
 
 PULSE = 1.0  # seconds between checks that the other worker lives
+_LEAVING = "This worker is shutting down"
 
 _Replies: TypeAlias = "asyncio.Queue[Mail | MCPError | None]"  # None when the client has left
 
@@ -30,18 +31,25 @@ class Relays:
         self._worker = worker
         self._numbers = count(1)
         self.outgoing: dict[str, _Replies] = {}
+        self._holders: dict[str, str] = {}  # by relay
         self._closed = False
         self._incoming: dict[str, asyncio.Task[Exchange | None]] = {}
-        worker.mailbox |= {"relay": self._on_request, "relay-reply": self._on_reply, "relay-abandon": self._on_abandon}
+        worker.mailbox |= {
+            "relay": self._on_request,
+            "relay-reply": self._on_reply,
+            "relay-abandon": self._on_abandon,
+            "rejoined": self._on_rejoined,
+        }
 
     async def forward(self, request: Exchange, holder: str, *, if_lost: Outcome) -> bool:
         """Have `holder` serve the request. False if it is gone. Should it go later, `if_lost` is the outcome."""
         if not await self._worker.backend.is_alive(holder):
             return False
         if self._closed:
-            raise _send_again()
+            raise _send_again(_LEAVING)
         relay = f"{self._worker.id}-{next(self._numbers)}"
         replies = self.outgoing[relay] = asyncio.Queue()
+        self._holders[relay] = holder
         request.on_abandon = lambda _: replies.put_nowait(None)
         self._worker.spawn(self._follow(relay, request, holder, if_lost))
         return True
@@ -50,7 +58,7 @@ class Relays:
         """This worker is leaving. The calls go on where they are, and a repeat of the request finds them."""
         self._closed = True
         for replies in self.outgoing.values():
-            replies.put_nowait(_send_again())
+            replies.put_nowait(_send_again(_LEAVING))
 
     async def _follow(self, relay: str, request: Exchange, holder: str, if_lost: Outcome) -> None:
         backend, replies = self._worker.backend, self.outgoing[relay]
@@ -71,7 +79,7 @@ class Relays:
             await request.respond(error)
             await self._abandon(relay, holder)
         finally:
-            del self.outgoing[relay]
+            del self.outgoing[relay], self._holders[relay]
             self._worker.calls.changed.set()
 
     async def _abandon(self, relay: str, holder: str) -> None:
@@ -93,6 +101,12 @@ class Relays:
     def _on_reply(self, mail: Mail) -> None:
         if replies := self.outgoing.get(mail["relay"]):
             replies.put_nowait(mail)
+
+    def _on_rejoined(self, mail: Mail) -> None:
+        """A request or its reply may have been in the mail that was lost. A repeat of the request finds the call."""
+        for relay, holder in self._holders.items():
+            if mail["worker"] in (holder, self._worker.id):
+                self.outgoing[relay].put_nowait(_send_again("The workers lost touch for a moment"))
 
     def _on_request(self, mail: Mail) -> None:
         self._incoming[mail["relay"]] = self._worker.spawn(self._serve(mail))
@@ -119,8 +133,8 @@ class _HolderLostError(Exception):
     pass
 
 
-def _send_again() -> MCPError:
-    return MCPError(UNAVAILABLE, "This worker is shutting down, but not the call: send it again", {"retryable": True})
+def _send_again(reason: str) -> MCPError:
+    return MCPError(UNAVAILABLE, f"{reason}, but the call goes on: send this request again", {"retryable": True})
 
 
 class _MailReply(Reply):

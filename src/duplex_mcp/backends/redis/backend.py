@@ -55,11 +55,15 @@ class RedisBackend(Backend):
     async def start(self, worker: str, on_mail: Callable[[Mail], None]) -> None:
         self._store.act_as(worker)
         joining = Worker(self._store, worker, on_mail, self._secret)
+        link = self._store.link
+        link.starting = True
         try:
             await joining.join()
         except UnavailableError as error:
             await self.stop()
             raise MCPError(UNAVAILABLE, f"Cannot use Redis at {self._address}: {error.reason}") from None
+        finally:
+            link.starting = False
         self._worker = joining
         joining.repeat(self._settle_again, HEARTBEAT)
         joining.repeat(self._touch_readers, self.limits.session_idle_timeout / 4)

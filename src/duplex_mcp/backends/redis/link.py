@@ -73,6 +73,7 @@ class Link:
 
     def __init__(self, address: Address) -> None:
         self.failures = 0
+        self.starting = False  # then a failure ends the start with its reason, and needs no warning
         self.mail_order = asyncio.Lock()
         self.broadcast_order = asyncio.Lock()
         self._address = address
@@ -142,7 +143,7 @@ class Link:
             self._heard, self._outage = True, None
             return reply
         self.failures += 1
-        if time.monotonic() - self._warned_at >= WARNING_INTERVAL:
+        if not self.starting and time.monotonic() - self._warned_at >= WARNING_INTERVAL:
             self._warned_at = time.monotonic()
             logger.warning("Redis at %s is unavailable: %s", self._address, reason)
         raise UnavailableError(reason)

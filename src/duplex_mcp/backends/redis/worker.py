@@ -8,10 +8,10 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from urllib.parse import unquote
 
-from duplex_mcp.backends.base import Mail, closed_mail
+from duplex_mcp.backends.base import Mail, closed_mail, rejoined_mail
 from duplex_mcp.backends.outage import RETRY_PAUSE
 from duplex_mcp.backends.redis.link import Argument, UnavailableError
-from duplex_mcp.backends.redis.store import HEARTBEAT, Store, escape
+from duplex_mcp.backends.redis.store import HEARTBEAT, REFUSED, Store, escape
 from duplex_mcp.limits import MIB
 
 logger = logging.getLogger("duplex_mcp")
@@ -24,12 +24,14 @@ class Worker:
     def __init__(self, store: Store, name: str, on_mail: Callable[[Mail], None], secret: bytes | None) -> None:
         self.secret = secret or secrets.token_bytes(32)  # offered to Redis, which keeps the first that it gets
         self._store = store
+        self._name = name
         self._mailbox = f"{store.prefix}mailbox:{escape(name)}"
         self._on_mail = on_mail
         self._cursor = b"0-1"  # the last entry delivered
         self._received = 0  # the mailbox's running total of bytes at that entry
         self._untrimmed = 0
         self._failures = 0
+        self._lost_mail = False  # and the others have yet to hear of it
         self._beating = asyncio.Lock()
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -81,10 +83,14 @@ class Worker:
     async def _beat(self) -> None:
         rejoined, failures = await self._heartbeat(), self._store.link.failures
         if rejoined:
+            self._lost_mail = True
             logger.warning("This worker has joined again: Redis lost its data, or the worker was taken for dead")
         if rejoined or failures != self._failures:  # wake-ups and takes may have been lost
             self._failures = failures
             self._store.wake(list(self._store.wakers))
+        if self._lost_mail:
+            answer = await self._store.run("send", json.dumps(rejoined_mail(self._name)), reserved=True)
+            self._lost_mail = answer == REFUSED
 
     async def _read_mail(self) -> None:
         command: tuple[Argument, ...]

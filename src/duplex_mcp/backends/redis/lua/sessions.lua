@@ -1,6 +1,8 @@
 -- A session ends at its deadline, when a worker's sweep or the next use removes it. Should there be no worker, Redis
 -- expires all its keys at its lease. The lease is later and seldom moves, so a touch costs the same for any session.
 
+local SESSION_KEYS = {'session:', 'calls:', 'finished:', 'subscriptions:', 'promises:'}
+
 local function remove_session(id)
   table.insert(closed, id)
   local home = call('HGET', key('session:' .. id), 'home')
@@ -11,7 +13,7 @@ local function remove_session(id)
   local promises = call('HGETALL', key('promises:' .. id))
   for index = 1, #promises, 2 do remove_duty(string.match(promises[index + 1], '^%S*'), id .. ':' .. promises[index]) end
   for _, index in ipairs({'sessions', 'deadlines', 'replays'}) do call('ZREM', key(index), id) end
-  call('UNLINK', key('session:' .. id), key('calls:' .. id), key('subscriptions:' .. id), key('promises:' .. id))
+  for _, kind in ipairs(SESSION_KEYS) do call('UNLINK', key(kind .. id)) end
 end
 
 local function load_session(id)
@@ -26,7 +28,7 @@ local function renew_lease(session, lease)
   local id, names = session.id, call('ZRANGE', key('calls:' .. session.id), 0, -1)
   session.lease = lease
   call('HSET', session.key, 'lease', lease)
-  for _, kind in ipairs({'session:', 'calls:', 'subscriptions:', 'promises:'}) do call('PEXPIREAT', key(kind .. id), lease) end
+  for _, kind in ipairs(SESSION_KEYS) do call('PEXPIREAT', key(kind .. id), lease) end
   table.insert(names, SESSION_STREAM)
   for _, name in ipairs(names) do
     local stream = locate_stream(id, name)
@@ -45,6 +47,14 @@ local function touch(session)
   if session.lease < deadline + idle / 2 + 1000 then renew_lease(session, deadline + idle + 1000) end
 end
 
+local function forget_call(id, name)
+  local stream = load_stream(id, name)
+  if stream then unmark_read(id, stream) end
+  call('ZREM', key('calls:' .. id), name)
+  call('ZREM', key('finished:' .. id), name)
+  remove_stream(id, name)
+end
+
 -- Forget call streams that were read to their end: the stale ones, and the oldest while room is short.
 local function trim_calls(session)
   local calls = key('calls:' .. session.id)
@@ -55,11 +65,19 @@ local function trim_calls(session)
     local has_room = call('ZCARD', calls) < settings.session_calls
       and tonumber(call('HGET', session.key, 'read_size')) <= settings.buffer_bytes
     if has_room and now < stale_at then return call('ZADD', key('replays'), 'XX', stale_at, session.id) end
-    local stream = load_stream(session.id, name)
-    if stream then unmark_read(session.id, stream) end
-    call('ZREM', calls, name)
-    remove_stream(session.id, name)
+    forget_call(session.id, name)
   end
+end
+
+-- For one more call stream. The last to go is a finished one that its client has not come back for.
+local function make_room(session)
+  trim_calls(session)
+  while call('ZCARD', key('calls:' .. session.id)) >= settings.session_calls do
+    local name, finished_at = unpack(call('ZRANGE', key('finished:' .. session.id), 0, 0, 'WITHSCORES'))
+    if not name or precise_now - finished_at < settings.replay_timeout then return false end
+    forget_call(session.id, name)
+  end
+  return true
 end
 
 -- An operation on a session, which gives nothing if that is gone.
@@ -188,8 +206,7 @@ operations.promise = on_session(function(session, name, call_id, stand_in)
   local stream = load_stream(session.id, name)
   local calls, promises = key('calls:' .. session.id), key('promises:' .. session.id)
   if not stream then
-    trim_calls(session)
-    if call('ZCARD', calls) >= settings.session_calls then return 'refused' end
+    if not make_room(session) then return 'refused' end
     create_stream(session, name, 1)
     enter(calls, '+inf', name, session.lease)
   elseif stream.finished == 1 then
@@ -212,6 +229,7 @@ operations.settle = on_session(function(session, name, call_id, outcome, respons
   if outcome ~= 'cancelled' then add_event(session, stream, 'response', outcome == 'response' and response or stand_in) end
   if name ~= SESSION_STREAM then
     stream.finished = 1
+    enter(key('finished:' .. session.id), precise_now, name, session.lease)
     if outcome == 'cancelled' then  -- nobody comes back for a cancelled call
       wake(stream)
       mark_read(session.id, stream)
