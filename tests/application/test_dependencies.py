@@ -1,6 +1,7 @@
 import asyncio
 import itertools
 import json
+import threading
 from typing import Annotated, Any
 
 import pytest
@@ -159,6 +160,69 @@ async def test_a_generator_lives_as_long_as_the_call_and_sees_its_end(revision, 
                 await client.cancel(pending)
         await closed.wait()
     assert log == ["open", f"db {seen}", f"pool {seen}"]
+
+
+async def test_a_cancelled_tool_keeps_its_dependencies_until_its_thread_ends(revision):
+    server, log, loop = Server("di"), [], asyncio.get_running_loop()
+    working, closed, may_end = asyncio.Event(), asyncio.Event(), threading.Event()
+
+    async def db():
+        try:
+            yield asyncio.current_task()
+        finally:
+            log.append("closed")
+            closed.set()
+
+    @server.tool
+    def work(db: asyncio.Task) -> None:
+        log.append(db)
+        loop.call_soon_threadsafe(working.set)
+        may_end.wait(60)
+        log.append("ended")
+
+    async with serving(app_of(server, db=db)) as url, wire(f"{url}/mcp", revision) as client:
+        pending = await client.begin("tools/call", {"name": "work"})
+        await working.wait()
+        await client.cancel(pending)
+        call = log.pop()
+        while not call.cancelling():
+            await client.request("tools/list")
+        await client.request("tools/list")  # time for a generator to close, if it were going to
+        may_end.set()
+        await closed.wait()
+    assert log == ["ended", "closed"]
+
+
+async def test_a_marked_parameter_is_never_the_clients_to_give():
+    server = Server("di")
+
+    @server.tool
+    async def with_default(level: NamedDependency[int] = 3) -> int:
+        return level
+
+    async with serving(app_of(server)) as url, wire(f"{url}/mcp") as client:
+        assert text_of(await client.call("with_default")) == "3"
+        assert (await client.call("with_default", {"level": 9}))["result"]["isError"]
+
+    @(server := Server("di")).tool
+    async def whoami(user: NamedDependency[str]) -> str:
+        return user
+
+    with pytest.RaisesGroup(pytest.RaisesExc(TypeError, match="whoami needs the dependency 'user'")):
+        async with app_of(server).lifespan():
+            pass
+
+
+async def test_the_type_of_a_dependency_need_not_exist_at_run_time():
+    server = Server("di")
+
+    @server.tool
+    async def tell(city: "OnlyForTypeCheckers", times: "int") -> str:  # noqa: F821
+        return city * times
+
+    app_of(server, city=Provide(lambda: "Oslo", sync_to_thread=False))
+    async with Client(server) as client:
+        assert (await client.call_tool("tell", {"times": 2})).content[0].text == "OsloOslo"
 
 
 async def test_a_provider_that_refuses_is_heard():

@@ -1,6 +1,8 @@
 """Beside an application's other settings, and inside other frameworks."""
 
+from types import SimpleNamespace
 from typing import Annotated
+from uuid import UUID
 
 import pytest
 from fastapi import FastAPI
@@ -15,6 +17,7 @@ from starlette.applications import Starlette
 
 from duplex_mcp import Context, Header, Principal, Server
 from duplex_mcp.litestar import MCPPlugin, create_app
+from tests.application.issuer import bearer
 from tests.support.serving import serving
 from tests.support.wire import SESSION, STATELESS, accept, text_of, wire
 
@@ -87,6 +90,35 @@ async def test_identify_binds_sessions_and_gives_scopes(server):
         assert (await bob.post(bob.message("tools/call", {"name": "wipe"}))).status == 403
 
 
+def finding(user_named):
+    class Finder(ByHeader):
+        async def authenticate_request(self, connection):
+            return AuthenticationResult(user=user_named(connection.headers["x-user"]), auth=None)
+
+    return Finder
+
+
+@pytest.mark.parametrize(
+    "user_named",
+    [str, lambda name: {"id": int(name)}, lambda name: SimpleNamespace(username=name), lambda name: UUID(name * 32)],
+)
+async def test_without_identify_sessions_belong_to_the_applications_user(server, user_named):
+    app = Litestar(plugins=[MCPPlugin(server)], middleware=[finding(user_named)], logging_config=None)
+    async with serving(app) as url, wire(f"{url}/mcp", headers={"X-User": "0"}) as first:
+        assert (await first.post(first.message("ping"))).status == 200
+        assert (await first.post(first.message("ping"), **{"X-User": "1"})).status == 404
+
+
+async def test_users_that_cannot_be_told_apart_are_warned_of_once(server, caplog):
+    class Nameless:
+        pass
+
+    app = Litestar(plugins=[MCPPlugin(server)], middleware=[finding(lambda _: Nameless())], logging_config=None)
+    async with serving(app) as url, wire(f"{url}/mcp", headers={"X-User": "ada"}) as client:
+        assert (await client.post(client.message("ping"))).status == 200
+    assert caplog.text.count("Nameless has no `id`") == 1
+
+
 async def test_scopes_fail_closed_where_nobody_is_identified(server, revision):
     async with serving(server) as url, wire(f"{url}/mcp", revision) as client:
         response = await client.post(client.message("tools/call", {"name": "wipe"}))
@@ -144,6 +176,33 @@ async def test_cors_allows_and_exposes_the_protocols_headers(server, http, host)
         assert {"Mcp-Session-Id", "WWW-Authenticate"} <= {
             *response.headers["Access-Control-Expose-Headers"].split(", ")
         }
+
+
+@pytest.mark.parametrize("barrier", ["none", "auth", "guard", "middleware"])
+async def test_a_page_on_loopback_needs_no_cors_settings(server, http, issuer, barrier):
+    def guard(connection, _):
+        if "x-user" not in connection.headers:
+            raise NotAuthorizedException
+
+    options = {"auth": {"auth": issuer.auth()}, "guard": {"guards": [guard]}}.get(barrier, {})
+    app = create_app(server, **options)
+    if barrier == "middleware":
+        app = Litestar(plugins=[MCPPlugin(server)], middleware=[ByHeader], logging_config=None)
+    page, credentials = "http://localhost:6274", {"X-User": "ada", **bearer(issuer.token())}
+    async with serving(app) as url, wire(f"{url}/mcp", headers={"Origin": page, **credentials}) as client:
+        for path in ("/mcp", "/sse", "/message"):
+            assert await preflight(http, url + path, "authorization, content-type, mcp-session-id", page)
+            assert not await preflight(http, url + path, "content-type")
+        for response in (await client.post(client.message("ping")), await client.get()):
+            assert response.headers.getall("Access-Control-Allow-Origin") == [page]
+            assert "Mcp-Session-Id" in response.headers["Access-Control-Expose-Headers"]
+            assert "Access-Control-Allow-Credentials" not in response.headers
+            response.close()
+        refused = await http.delete(client.url, headers={"Origin": page})
+        assert refused.status == (400 if barrier == "none" else 401)
+        if barrier != "middleware":
+            assert refused.headers["Access-Control-Allow-Origin"] == page
+        assert "Access-Control-Allow-Origin" not in (await http.delete(client.url)).headers
 
 
 @pytest.mark.parametrize("framework", [Starlette, FastAPI])

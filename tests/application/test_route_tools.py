@@ -314,3 +314,24 @@ async def test_an_upload_cannot_be_a_tool():
         async with Litestar([upload], plugins=[MCPPlugin(Server("routes"))], logging_config=None).lifespan():
             pass
     assert raised.group_contains(TypeError, match="POST /upload cannot be a tool: its body is multipart/form-data")
+
+
+async def test_marking_a_whole_application_leaves_out_litestars_own_routes():
+    @get("/hello")
+    async def hello() -> str:
+        return "hello"
+
+    app = Litestar([hello], plugins=[MCPPlugin(Server("all"))], opt={"mcp_tool": True}, logging_config=None)
+    async with serving(app) as url, wire(f"{url}/mcp") as client:
+        assert [tool["name"] for tool in (await client.request("tools/list"))["result"]["tools"]] == ["hello"]
+
+
+async def test_a_clash_of_names_points_to_the_route():
+    @get("/hello", mcp_tool=True)
+    async def hello() -> str:
+        return "hello"
+
+    versions = [Router(path, route_handlers=[hello]) for path in ("/v1", "/v2")]
+    with pytest.RaisesGroup(pytest.RaisesExc(ValueError, match="/v2/hello cannot be a tool.*mcp_tool=")):
+        async with Litestar(versions, plugins=[MCPPlugin(Server("twice"))], logging_config=None).lifespan():
+            pass

@@ -1,7 +1,10 @@
 """A caller who came by HTTP."""
 
+import logging
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
+from uuid import UUID
 
 from litestar.datastructures import Headers
 from litestar.types import Scope
@@ -12,6 +15,8 @@ from duplex_mcp.protocol.errors import FORBIDDEN, MCPError
 from duplex_mcp.server.caller import Caller, Principal, owner_of
 from duplex_mcp.server.context import Context, call_of
 
+logger = logging.getLogger("duplex_mcp")
+
 
 class _Headers(Headers):
     def __repr__(self) -> str:
@@ -19,12 +24,13 @@ class _Headers(Headers):
 
 
 class HTTPCaller(Caller):
-    """One whom nobody identified: the plugin has neither `auth` nor `identify`."""
+    """The plugin has neither `auth` nor `identify`: no principal, though the application may know the user."""
 
     __slots__ = ("scope",)
 
-    def __init__(self, scope: Scope, principal: Principal | None) -> None:
-        super().__init__(principal, owner_of(principal))
+    def __init__(self, scope: Scope) -> None:
+        user = scope.get("user")
+        super().__init__(None, "" if user is None else _owner_of_user(user, scope.get("auth")))
         self.scope = scope
 
     def require_scopes(self, scopes: Sequence[str]) -> None:
@@ -53,12 +59,34 @@ class IdentifiedCaller(HTTPCaller):
     __slots__ = ("_challenge",)
 
     def __init__(self, scope: Scope, principal: Principal | None, challenge: Challenge | None) -> None:
-        super().__init__(scope, principal)
+        Caller.__init__(self, principal, owner_of(principal))
+        self.scope = scope
         self._challenge = challenge
 
     def require_scopes(self, scopes: Sequence[str]) -> None:
         if not (self.principal and self.principal.scopes.issuperset(scopes)):
             raise ScopeError(scopes, self._challenge("insufficient_scope", scopes) if self._challenge else ())
+
+
+def _owner_of_user(user: object, auth: object) -> str:
+    """So that one user of an application cannot take over another's sessions, even without `identify`."""
+    for holder, name in ((auth, "sub"), (user, "id"), (user, "username"), (user, None)):
+        key = (
+            holder if name is None else holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None)
+        )
+        if isinstance(key, str | int | UUID):
+            return owner_of(Principal(str(key)))
+    _warn_once(type(user).__name__)
+    return ""
+
+
+@cache
+def _warn_once(user_type: str) -> None:
+    logger.warning(
+        "A user of the type %s has no `id` or `username`, so its MCP sessions and tasks are open to other users "
+        "who learn their ids: give MCPPlugin `identify`",
+        user_type,
+    )
 
 
 def scope_of(ctx: Context) -> Scope | None:

@@ -8,7 +8,7 @@ from duplex_mcp.protocol import headers
 from duplex_mcp.server.features.catalog import Catalog
 
 _SENT = (headers.SESSION_ID, headers.PROTOCOL_VERSION, headers.METHOD, headers.NAME, headers.LAST_EVENT_ID)
-_EXPOSED = (headers.SESSION_ID, headers.PROTOCOL_VERSION, "WWW-Authenticate", "Retry-After")
+EXPOSED = (headers.SESSION_ID, headers.PROTOCOL_VERSION, "WWW-Authenticate", "Retry-After")
 
 
 class CORSWithMCP(CORSConfig):
@@ -18,7 +18,7 @@ class CORSWithMCP(CORSConfig):
         for field in fields(CORSConfig):
             if field.name != "allow_headers":
                 setattr(self, field.name, getattr(base, field.name))
-        self.expose_headers = [*base.expose_headers, *_EXPOSED]
+        self.expose_headers = [*base.expose_headers, *EXPOSED]
         self._base = base
         self._catalog = catalog
         self._sent = (*_SENT, "Authorization") if bearer else _SENT

@@ -2,15 +2,16 @@
 
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import msgspec
-from litestar import Request
+from litestar import Litestar, Request
 from litestar.datastructures import ImmutableState
+from litestar.di import NamedDependency
 from litestar.enums import ParamType
 from litestar.exceptions import HTTPException, ValidationException
 from litestar.handlers import BaseRouteHandler
-from litestar.params import ParameterKwarg
+from litestar.params import DependencyKwarg, ParameterKwarg
 from litestar.types import Scope
 from litestar.typing import FieldDefinition
 
@@ -33,6 +34,7 @@ _SOURCES = {
     ParamType.QUERY: "query_params",
     ParamType.PATH: "path_params",
 }
+_MARKERS = (type(get_args(NamedDependency)[1]), DependencyKwarg)
 _CONSTRAINTS = ("gt", "ge", "lt", "le", "multiple_of", "pattern", "min_length", "max_length")
 
 
@@ -44,10 +46,15 @@ class Dependencies:
         # A name that one application provides never becomes the client's to give in another.
         self.names = {*handler.resolve_dependencies(), *(earlier.names if earlier else ())}
 
+    def is_marked(self, annotation: Any) -> bool:
+        return any(isinstance(part, _MARKERS) or self.is_marked(part) for part in get_args(annotation))
+
     @asynccontextmanager
     async def provide(self, names: Collection[str], ctx: Context) -> AsyncIterator[dict[str, Any]]:
         scope = scope_of(ctx)
         async with AsyncExitStack() as stack:
+            if scope and scope["litestar_app"].before_send:
+                scope = await stack.enter_async_context(_scope_for_one_call(scope["litestar_app"], scope))
             resolution = _Resolution(scope["route_handler"] if scope else self._handler, scope, stack)
             try:
                 values = {name: await resolution.value_of(name) for name in names}
@@ -59,6 +66,28 @@ class Dependencies:
                 code = FORBIDDEN if error.status_code in (401, 403) else INVALID_PARAMS
                 raise MCPError(code, error.detail) from error
             yield values
+
+
+@asynccontextmanager
+async def _scope_for_one_call(app: Litestar, shared: Scope) -> AsyncIterator[Any]:
+    """Plugins such as SQLAlchemy's keep a session under a private key of the scope, and end it in `before_send`.
+
+    The HTTP response may start long before the call ends, and is a 200 even if it fails. So what a provider keeps
+    goes in a copy of the scope, and the hooks are shown a response that tells how the call ended.
+    """
+    scope: Any = {key: value for key, value in shared.items() if not key.startswith("_")}
+    given, status = set(scope), 500
+    try:
+        yield scope
+        status = 200
+    finally:
+        ending: list[Any] = [
+            {"type": "http.response.start", "status": status, "headers": []},
+            {"type": "http.response.body", "body": b"", "more_body": False},
+        ]
+        for message in ending if scope.keys() - given else ():
+            for hook in app.before_send:
+                await hook(message, scope)
 
 
 class _Resolution:

@@ -13,7 +13,6 @@ from litestar.types import ASGIApp, Receive, Scope, Send
 from duplex_mcp.limits import Limits
 from duplex_mcp.litestar.bearer import Challenge, authenticate
 from duplex_mcp.litestar.caller import IdentifiedCaller
-from duplex_mcp.litestar.origins import Origins
 from duplex_mcp.litestar.refusal import Refusal
 from duplex_mcp.litestar.routes import Endpoint
 from duplex_mcp.litestar.visit import Visit
@@ -29,7 +28,7 @@ _PRINCIPAL = "duplex_mcp.principal"  # a key of the scope
 _METHOD = headers.METHOD.lower().encode()
 
 
-def token_check(challenge: Challenge, origins: Origins, limits: Limits) -> Callable[[ASGIApp], ASGIApp]:
+def token_check(challenge: Challenge, limits: Limits) -> Callable[[ASGIApp], ASGIApp]:
     """As middleware, so that it runs before guards, which then find the principal in `connection.auth`."""
 
     def middleware(app: ASGIApp) -> ASGIApp:
@@ -37,8 +36,6 @@ def token_check(challenge: Challenge, origins: Origins, limits: Limits) -> Calla
             if scope["type"] == ScopeType.HTTP:
                 visit = Visit(scope, receive, send, limits)
                 try:
-                    if (origin := visit.header(b"origin")) is not None:
-                        origins.check(origin)
                     principal = await authenticate(visit.header(b"authorization"), challenge)
                 except (Refusal, MCPError) as raised:
                     refusal = raised if isinstance(raised, Refusal) else Refusal.of(raised)

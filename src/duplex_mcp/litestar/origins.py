@@ -12,7 +12,7 @@ _DEFAULT_PORTS = {"http": 80, "https": 443}
 class Origins:
     def __init__(self, allowed: Iterable[str]) -> None:
         allowed = [allowed] if isinstance(allowed, str) else list(allowed)
-        self._any = "*" in allowed
+        self.allows_any = "*" in allowed
         self._allowed = {origin: _parts(origin) for origin in allowed if origin != "*"}
         for origin, parts in self._allowed.items():
             if parts is None:
@@ -22,7 +22,7 @@ class Origins:
 
     def check(self, origin: str) -> None:
         parts = _parts(origin)
-        if not (self._any or (parts and (is_loopback(parts[1]) or parts in self._allowed.values()))):
+        if not (self.allows_any or (parts and (is_loopback(parts[1]) or parts in self._allowed.values()))):
             raise Refusal(403, f"Origin {origin!r:.200} is not allowed: add it to allowed_origins")
 
 

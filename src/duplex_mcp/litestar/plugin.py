@@ -7,7 +7,6 @@ from typing import Unpack
 
 from litestar import Litestar, Router
 from litestar.config.app import AppConfig
-from litestar.config.cors import CORSConfig
 from litestar.di import Provide
 from litestar.exceptions import HTTPException
 from litestar.handlers import ASGIRouteHandler
@@ -43,6 +42,7 @@ class MCPPlugin(InitPlugin):
         allowed_origins: The web origins, besides loopback, whose pages may call. "*" allows all.
         auth: Has every request carry an OAuth access token.
         identify: For an application that authenticates by itself: gives a connection's Principal, or None.
+            Without it, sessions belong to the user that the application's middleware found.
         guards: Litestar guards for these routes, on top of the application's.
     """
 
@@ -83,7 +83,7 @@ class MCPPlugin(InitPlugin):
             add(sse_path, serving(GET=listen)),
             add(message_path, serving(POST=http_sse.post)),
         ]
-        middleware = [token_check(challenge, origins, self._service.limits)] if challenge else []
+        middleware = [token_check(challenge, self._service.limits)] if challenge else []
         self.router = Router("/", route_handlers=routes, guards=list(guards), middleware=middleware)
         """The routes, to place under a Router of your own in place of adding the plugin."""
 
@@ -128,12 +128,8 @@ class _PluginOptions(TypedDict, total=False):
 
 def create_app(server: Server, **options: Unpack[_PluginOptions]) -> Litestar:
     """An ASGI application that serves only this server. The options are those of MCPPlugin."""
-    given = options.get("allowed_origins", ())
-    origins = options["allowed_origins"] = [given] if isinstance(given, str) else list(given)
-    cors = CORSConfig(allow_origins=[origin.lower().rstrip("/") for origin in origins]) if origins else None
     return Litestar(
         plugins=[MCPPlugin(server, **options)],
-        cors_config=cors,
         openapi_config=None,
         logging_config=None,
         after_exception=[_log_failure],

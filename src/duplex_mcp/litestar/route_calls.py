@@ -8,6 +8,8 @@ from urllib.parse import quote
 
 from litestar import Litestar
 from litestar.datastructures import Headers
+from litestar.exceptions import NotFoundException
+from litestar.handlers import HTTPRouteHandler
 from litestar.middleware.csrf import generate_csrf_token
 from litestar.types import Scope
 from litestar.utils.scope.state import ScopeState
@@ -39,8 +41,29 @@ class RouteResponse:
     body: bytearray = field(default_factory=bytearray)
 
 
-async def call_route(app: Litestar, outer: Scope, request: RouteRequest, size_limit: int) -> RouteResponse:
-    """The request passes through all of the application's middleware, as one from outside would."""
+class _PinnedScope(dict[str, Any]):
+    """Reaches one handler or none. Litestar notes its choice in the scope before any middleware or guard runs."""
+
+    handler: HTTPRouteHandler
+    arrived = False
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key == "route_handler" and not self.arrived:
+            if value is not self.handler:
+                raise NotFoundException
+            self.arrived = True
+        super().__setitem__(key, value)
+
+
+async def call_route(
+    handler: HTTPRouteHandler, outer: Scope, request: RouteRequest, size_limit: int
+) -> RouteResponse | None:
+    """The request passes through all of the application's middleware, as one from outside would.
+
+    None, with nothing run, if its path does not lead to this handler.
+    """
+    scope: Any = _PinnedScope(_scope(handler.app, outer, request))
+    scope.handler = handler
     response, complete = RouteResponse(), asyncio.Event()
     unread = [{"type": "http.request", "body": request.body, "more_body": False}]
 
@@ -61,14 +84,14 @@ async def call_route(app: Litestar, outer: Scope, request: RouteRequest, size_li
                 complete.set()
 
     try:
-        await app(_scope(app, outer, request), receive, send)
+        await handler.app(scope, receive, send)
     except Exception:
         if len(response.body) > size_limit:
             raise ToolError(f"The response is larger than the server's limit body_bytes ({size_limit})") from None
         if not complete.is_set():
             raise
         logger.exception("%s %r failed after it had responded", request.method, request.path)
-    return response
+    return response if scope.arrived else None
 
 
 def _scope(app: Litestar, outer: Any, request: RouteRequest) -> Any:

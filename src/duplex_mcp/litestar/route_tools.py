@@ -12,7 +12,6 @@ from weakref import WeakKeyDictionary
 import msgspec
 from litestar import Litestar
 from litestar.enums import RequestEncodingType
-from litestar.exceptions import HTTPException
 from litestar.handlers import HTTPRouteHandler
 from litestar.routes import HTTPRoute
 from litestar.utils import join_paths
@@ -54,7 +53,10 @@ def add_route_tools(server: Server, app: Litestar) -> None:
     names = _added[server] = []
     for route, handler in _marked(app, server.name):
         tool = RouteTool(route, handler)
-        server.tool(tool.call, **tool.options)
+        try:
+            server.tool(tool.call, **tool.options)
+        except ValueError as error:
+            raise ValueError(f'The route {route.path} cannot be a tool. {error}. Name it with mcp_tool="..."') from None
         names.append(tool.options["name"])
 
 
@@ -64,7 +66,8 @@ def _marked(app: Litestar, server_name: str) -> Iterator[tuple[HTTPRoute, HTTPRo
     for route in app.routes:
         for handler in route.route_handlers if isinstance(route, HTTPRoute) else ():
             wanted = handler.opt.get("mcp_tool") and handler.opt.get("mcp_server", server_name) == server_name
-            if wanted and handler.http_methods & _HINTS.keys():
+            is_litestars = getattr(handler.fn, "func", handler.fn).__module__.startswith("litestar.")  # its /schema
+            if wanted and not is_litestars and handler.http_methods & _HINTS.keys():
                 found.setdefault(handler, []).append(cast(HTTPRoute, route))
     for handler, routes in found.items():
         yield max(routes, key=lambda route: (len(route.path_parameters), route.path)), handler
@@ -104,7 +107,10 @@ class RouteTool:
             problem = f"The tool {self.options['name']!r} is an HTTP route, and this call came by no HTTP request"
             raise MCPError(INTERNAL_ERROR, problem)
         request = self._request(self._checked(arguments))
-        response = await call_route(self._handler.app, scope, request, call_of(_context).worker.limits.body_bytes)
+        response = await call_route(self._handler, scope, request, call_of(_context).worker.limits.body_bytes)
+        if response is None:  # /users/{name} with "me" may be another route's path
+            names = ", ".join(self._route.path_parameters)
+            raise self._invalid(f"{names}: {request.path!r:.200} does not fit {self._route.path}")
         if response.status >= 300:
             raise ToolError(_explain(response)[:ERROR_CHARACTERS])
         return self._result(request, response)
@@ -147,11 +153,7 @@ class RouteTool:
             if any(segment in ("", ".", "..") or "/" in segment for segment in segments):
                 raise self._invalid(f"{part.name}: {value!r:.100} cannot be part of the path {self._route.path_format}")
             parts += segments
-        path = join_paths(parts)
-        with suppress(HTTPException, ArithmeticError):  # /users/{name} with "me" may be another route's path
-            if self._handler.app.asgi_router.handle_routing(path=path, method=self._method)[1] is self._handler:
-                return path
-        raise self._invalid(f"{', '.join(self._route.path_parameters)}: {path!r:.200} does not fit {self._route.path}")
+        return join_paths(parts)
 
     def _invalid(self, *lines: str) -> ToolError:
         return ToolError("\n".join([f"Invalid arguments for tool {self.options['name']!r}:", *lines]))

@@ -2,15 +2,17 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from typing import TypeAlias
 
 from litestar import Litestar
 from litestar.enums import ScopeType
 from litestar.handlers import ASGIRouteHandler
-from litestar.types import Receive, Scope, Send
+from litestar.types import Middleware, Receive, Scope, Send
 
 from duplex_mcp.litestar.caller import HTTPCaller
 from duplex_mcp.litestar.origins import Origins
+from duplex_mcp.litestar.pages import ADMITTED, admit_pages
 from duplex_mcp.litestar.refusal import Refusal
 from duplex_mcp.litestar.service import Service
 from duplex_mcp.litestar.visit import Visit
@@ -32,6 +34,7 @@ def route(
 
     `on_joining` gets the copy that an application ends up with, whether by the plugin or under a Router.
     """
+    admit = partial(admit_pages, origins=origins, methods=endpoints, limits=service.limits)
 
     class Handler(ASGIRouteHandler):
         def on_registration(self, app: Litestar) -> None:
@@ -41,16 +44,22 @@ def route(
             if on_joining:
                 on_joining(self)
 
+        def resolve_middleware(self) -> list[Middleware]:
+            """A preflight has no credentials, so pages are admitted ahead of whatever may ask for them.
+
+            Where nothing does, `mcp` admits them, and a request with no Origin is spared the cost of middleware.
+            """
+            inner = super().resolve_middleware()
+            return [*inner, admit] if inner or self.resolve_guards() else []
+
     async def serve(visit: Visit, method: str) -> None:
         try:
-            if (origin := visit.header(b"origin")) is not None:
-                origins.check(origin)
             if method not in endpoints:
                 allowed = ", ".join(endpoints)
                 raise Refusal(
                     405, f"{method} is not served here: use {allowed}", headers=[(b"allow", allowed.encode())]
                 )
-            await endpoints[method](visit, await service.worker(), HTTPCaller(visit.scope, None))
+            await endpoints[method](visit, await service.worker(), HTTPCaller(visit.scope))
         except (Refusal, MCPError) as raised:
             refusal = raised if isinstance(raised, Refusal) else Refusal.of(raised)
             await visit.respond(refusal.status, refusal.body, refusal.headers)
@@ -61,6 +70,9 @@ def route(
             await send({"type": "websocket.close", "code": 1008, "reason": "MCP is served over HTTP"})
             return
         visit = Visit(scope, receive, send, service.limits)
+        if visit.header(b"origin") is not None and ADMITTED not in scope:
+            await admit(mcp.fn)(scope, receive, send)
+            return
         service.visits.add(visit)
         try:
             await serve(visit, scope["method"])

@@ -16,6 +16,7 @@ from duplex_mcp.protocol.errors import limit_exceeded
 logger = logging.getLogger("duplex_mcp")
 
 CHUNK_BYTES = 256 * 1024  # so that the write deadline measures a slow client's progress, not a message's size
+WATCH_AFTER = 0.01  # seconds. Most waits are shorter, and are spared the task that watches for a disconnect.
 
 _JSON = (b"content-type", b"application/json")
 _STREAM_HEADERS = (
@@ -136,9 +137,14 @@ class Visit:
     async def wait(self) -> None:
         """Until `wake`, a disconnect, or a keep-alive falling due."""
         if not self._news:
-            self.watch()
-            self._waiter = asyncio.get_running_loop().create_future()
-            await self._waiter
+            loop = asyncio.get_running_loop()
+            self._waiter = loop.create_future()
+            soon = None if self._watcher else loop.call_later(WATCH_AFTER, self.watch)
+            try:
+                await self._waiter
+            finally:
+                if soon:
+                    soon.cancel()
         self._news = False
 
     @property

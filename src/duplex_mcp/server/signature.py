@@ -6,8 +6,8 @@ import operator
 import re
 import sys
 import typing
-from collections.abc import Callable, Mapping
-from types import UnionType
+from collections.abc import Callable, Collection, Mapping
+from types import SimpleNamespace, UnionType
 from typing import Annotated, Any, NotRequired, Required, Union, get_args, get_origin, get_type_hints
 
 from typing_extensions import TypedDict
@@ -51,11 +51,21 @@ def local_names(fn: Callable[..., Any]) -> dict[str, Any]:
     return found
 
 
-def annotations_of(fn: Callable[..., Any], local_names: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    try:
-        hints = get_type_hints(body_of(fn), localns=local_names or None, include_extras=True)
-    except NameError as error:
-        raise TypeError(f"An annotation of {name_of(fn)} cannot be resolved: {error}") from None
+def annotations_of(
+    fn: Callable[..., Any], local_names: Mapping[str, Any] | None = None, *, optional: Collection[str] = ()
+) -> dict[str, Any]:
+    """Those of the `optional` parameters may name types that are imported only for type checkers."""
+    body = body_of(fn)
+    hints: dict[str, Any] = {}
+    for name, annotation in getattr(body, "__annotations__", {}).items():
+        alone = SimpleNamespace(
+            __annotations__={name: annotation}, __wrapped__=body, __type_params__=getattr(body, "__type_params__", ())
+        )
+        try:
+            hints |= get_type_hints(alone, localns=local_names or None, include_extras=True)
+        except NameError as error:
+            if name not in optional:
+                raise TypeError(f"An annotation of {name_of(fn)} cannot be resolved: {error}") from None
     return hints if sys.version_info >= (3, 12) else {name: _portable(hint) for name, hint in hints.items()}
 
 

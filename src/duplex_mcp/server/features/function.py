@@ -25,6 +25,10 @@ class Injector(Protocol):
     @property
     def names(self) -> Collection[str]: ...
 
+    def is_marked(self, annotation: Any) -> bool:
+        """Whether the annotation says that its parameter is a dependency."""
+        ...
+
     def provide(self, names: Collection[str], ctx: Context) -> AbstractAsyncContextManager[dict[str, Any]]: ...
 
 
@@ -46,7 +50,7 @@ class Function:
         self.label = name_of(fn)
         if inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body):
             raise TypeError(f"{self.label} is a generator: return the result, and report steps with ctx.progress")
-        hints = annotations_of(fn, local_names)
+        hints = annotations_of(fn, local_names, optional=injector.names if injector else ())
         self.returns = hints.get("return", Any)
         bound = fn.keywords if isinstance(fn, functools.partial) else {}
         for parameter in inspect.signature(fn).parameters.values():
@@ -71,6 +75,9 @@ class Function:
             self._context_names.append(name)
         elif self._injector and name in self._injector.names:
             self._injected_names.append(name)
+        elif self._injector and self._injector.is_marked(annotation):
+            if default is parameter.empty:
+                raise TypeError(f"{self.label} needs the dependency {name!r}, which the application does not provide")
         elif isinstance(default, FieldInfo) and default.is_required():
             self.parameters[name] = Annotated[annotation, default]
         elif default is parameter.empty and NoneType not in members:
