@@ -15,6 +15,19 @@ if "/authorize" in sys.argv[1]:
 
 
 @pytest.fixture(scope="session")
+def bytecode_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("bytecode")
+
+
+@pytest.fixture(autouse=True)
+def cached_bytecode(bytecode_folder, monkeypatch):
+    """Where Python may not write bytecode beside the source, each command would spend most of its time compiling."""
+    if sys.dont_write_bytecode:
+        monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+        monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(bytecode_folder))
+
+
+@pytest.fixture(scope="session")
 def workshop():
     with running(WORKSHOP) as process:
         yield process.url

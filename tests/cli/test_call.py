@@ -100,6 +100,25 @@ def test_an_error_that_asks_for_a_visit_shows_the_url(workshop):
     assert "https://accounts.example/unlock" in error_of(cli("call", workshop, "locked", "--revision", "2025-11-25"))
 
 
+@pytest.mark.parametrize("revision", ["2025-11-25", "2026-07-28"])
+def test_a_task_tool_shows_its_logs_and_progress_and_gets_the_roots(workshop, tmp_path, revision):
+    (tmp_path / "my files").mkdir()
+    done = cli("call", workshop, "survey", "--root", ".", "--root", "my files", "--revision", revision, cwd=tmp_path)
+    assert done.stdout == f"{tmp_path.as_uri()} {tmp_path.as_uri()}/my%20files\n"
+    assert done.stderr.splitlines() == ["info    looking", "[1234567/2000000] bytes"]
+
+
+def test_a_tool_that_needs_a_root_or_a_task_names_the_option(workshop):
+    assert "--root" in cli("call", workshop, "survey").stderr.splitlines()[-1]
+    assert "--task" in error_of(cli("call", workshop, "overnight"))
+    assert cli("call", workshop, "overnight", "--task").stdout == "by morning\n"
+
+
+def test_a_command_may_name_the_home_folder():
+    command = shlex.join([*CLI, "run", "--stdio"]) + " ~/deploy.py"
+    assert "deployer" in cli("inspect", command, env={"HOME": str(DEPLOY.parent)}).stdout
+
+
 def test_an_image_is_summarised(workshop):
     assert cli("call", workshop, "picture").stdout == "[image: image/png, 100 bytes, which --json includes]\n"
 
@@ -126,7 +145,7 @@ def test_inspect(workshop):
         assert re.search(row, tables)
     offer = json.loads(cli("inspect", workshop.replace("/mcp", "/sse"), "--json", "--revision", "2024-11-05").stdout)
     assert offer["protocolVersion"] == "2024-11-05"
-    assert [len(offer[kind]) for kind in ("tools", "resources", "resourceTemplates", "prompts")] == [10, 1, 1, 1]
+    assert [len(offer[kind]) for kind in ("tools", "resources", "resourceTemplates", "prompts")] == [12, 1, 1, 1]
 
 
 def test_a_mistake_gets_one_line(workshop, tmp_path):

@@ -14,6 +14,17 @@ from tests.cli.running import DEPLOY, WORKSHOP, cli, error_of, read_until, runni
 from tests.support.redis import RedisServer
 
 HEAD = "from duplex_mcp import Server\nserver = Server('s')\n"
+WARNS = """
+import contextlib, logging
+from duplex_mcp import Server
+
+@contextlib.asynccontextmanager
+async def lifespan(server):
+    logging.getLogger("duplex_mcp").warning("low on ink")
+    yield
+
+server = Server("s", lifespan=lifespan)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -135,6 +146,11 @@ def test_unreachable_redis(options):
         line = error_of(cli("run", DEPLOY, "--backend", url, *options))
     assert "Cannot use Redis" in line
     assert "hunter2" not in line
+
+
+def test_a_warning_at_start_up_is_shown(tmp_path):
+    (tmp_path / "app.py").write_text(WARNS)
+    assert "low on ink" in cli("run", tmp_path / "app.py", "--stdio").stderr
 
 
 def test_busy_port():

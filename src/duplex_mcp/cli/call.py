@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from pathlib import Path
 from typing import get_args
 
 import click
@@ -38,14 +39,36 @@ _LEVEL_STYLES = {"debug": "dim", "info": "blue", "notice": "green", "warning": "
     metavar="LEVEL",
     help="The least severe of the server's logs to show.",
 )
-async def call(target: Target, tool: str, words: tuple[str, ...], as_json: bool, log_level: str) -> None:
+@click.option(
+    "--root",
+    "roots",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    multiple=True,
+    metavar="DIR",
+    help="A folder that the server may work in. Repeatable.",
+)
+@click.option("--task", is_flag=True, help="Let the server run the call as a task, which shows no logs.")
+async def call(
+    target: Target,
+    tool: str,
+    words: tuple[str, ...],
+    as_json: bool,
+    log_level: str,
+    roots: tuple[Path, ...],
+    task: bool,
+) -> None:
     """Call a tool, and answer its questions.
 
     Each value is read by the tool's schema. The result goes to standard output, and all else to standard error.
     """
     display = _Display(target.terminal, tool)
     async with target.connect(
-        on_elicit=display.elicit, url_elicitation=True, on_log=display.log, log_level=LoggingLevel(log_level)
+        on_elicit=display.elicit,
+        url_elicitation=True,
+        on_log=display.log,
+        log_level=LoggingLevel(log_level),
+        roots=roots or None,
+        tasks=task,
     ) as client:
         tools = {tool.name: tool for tool in await tools_of(client)}
         if tool not in tools:
@@ -102,7 +125,7 @@ class _Display:
         self._asking = asyncio.Lock()
 
     def progress(self, report: ProgressNotificationParams) -> None:
-        amount = f"{report.progress:g}/{report.total:g}" if report.total else f"{report.progress:g}"
+        amount = f"{report.progress:.12g}/{report.total:.12g}" if report.total else f"{report.progress:.12g}"
         message = " ".join((report.message or self._tool).split())
         if self._terminal.console.is_interactive:
             description = harmless(message if report.total else f"{message} ({amount})")

@@ -6,11 +6,14 @@ import sys
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import click
 
-from duplex_mcp.server.server import Server, core_of
+if TYPE_CHECKING:  # `run` imports the server later, with the collector paused
+    from duplex_mcp.server.server import Server
+
+_OTHER_SDK = "To reach another SDK's server, give its command in quotes."
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,29 +33,28 @@ class ServerFile:
         if not self.path.is_file():
             raise click.ClickException(f"{'Not a file' if self.path.exists() else 'No such file'}: {self.path}")
 
-    def load(self, backend: str | None) -> Server:
+    def load(self, backend: str | None) -> "Server":
+        from duplex_mcp.server.server import core_of
+
         server = self._choose(self._run())
         logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")  # unless the file has done so
-        core = core_of(server)
-        # A backend that cannot start ends the command with its reason, which its warning would only say twice.
-        logging.getLogger("duplex_mcp").addFilter(
-            lambda record: record.levelno != logging.WARNING or not core.worker or core.worker.started
-        )
         if backend:
             try:
-                core.use_backend(backend)
+                core_of(server).use_backend(backend)
             except (ValueError, ImportError) as error:
                 raise click.ClickException(f"--backend: {error}") from None
         return server
 
-    def _choose(self, namespace: dict[str, object]) -> Server:
+    def _choose(self, namespace: dict[str, object]) -> "Server":
+        from duplex_mcp.server.server import Server
+
         if self.name:
             if not isinstance(server := namespace.get(self.name), Server):
                 raise click.ClickException(f"{self.path} has no Server named {self.name!r}")
             return server
         servers = {value: name for name, value in namespace.items() if isinstance(value, Server)}
         if not servers:
-            raise click.ClickException(f"{self.path} has no duplex_mcp.Server at its top level")
+            raise click.ClickException(f"{self.path} has no duplex_mcp.Server at its top level. {_OTHER_SDK}")
         if len(servers) > 1:
             choices = ", ".join(f"{self.path}:{name}" for name in servers.values())
             raise click.ClickException(f"{self.path} has several Servers: choose one of {choices}")

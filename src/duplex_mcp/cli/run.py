@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import click
 
+from duplex_mcp.cli.collector import starting_up
 from duplex_mcp.cli.loading import ServerFile
 from duplex_mcp.protocol.errors import MCPError
 
@@ -66,10 +67,12 @@ def _refuse_http_options(ctx: click.Context) -> None:
 
 
 def _serve_stdio(file: ServerFile, backend: str | None) -> None:
-    from duplex_mcp.stdio import claim_streams
-
-    claim_streams()  # before the file can print
     try:
-        file.load(backend).run()
+        with starting_up():
+            from duplex_mcp.stdio import claim_streams
+
+            claim_streams()  # before the file can print
+            server = file.load(backend)
+        server.run()
     except MCPError as error:
         raise click.ClickException(error.message) from None

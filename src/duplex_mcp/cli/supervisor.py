@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import click
@@ -44,7 +45,7 @@ class _Pool:
     def __init__(self, site: Site, listener: socket.socket) -> None:
         self._site = site
         self._listener = listener
-        self._workers: list[multiprocessing.process.BaseProcess] = []
+        self._workers: list[BaseProcess] = []
         self._announced = False
 
     def start(self) -> bool:

@@ -8,7 +8,7 @@ import shlex
 import shutil
 import sys
 from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,13 @@ from typing import Any
 import click
 
 from duplex_mcp.cli.loading import ServerFile
-from duplex_mcp.cli.terminal import Terminal, failure, redirected
+from duplex_mcp.cli.terminal import Terminal, failure, stdout_set_aside
 from duplex_mcp.client import Client
 from duplex_mcp.client.auth import Auth
 from duplex_mcp.protocol.errors import ConnectionClosedError, MCPError, RequestTimeoutError
 from duplex_mcp_types import Tool
 from duplex_mcp_types.matrix import REVISIONS
+from duplex_mcp_types.tasks import EXTENSION as TASKS
 
 INTERRUPTED = 130
 TARGET_HELP = "TARGET is a URL, a Python file as FILE[:OBJECT], or a quoted command."
@@ -44,20 +45,18 @@ class Target:
     terminal: Terminal = field(default_factory=Terminal, init=False)
 
     @asynccontextmanager
-    async def connect(self, **callbacks: Any) -> AsyncIterator[Client]:
+    async def connect(self, **options: Any) -> AsyncIterator[Client]:
         file = self._file()
         try:
-            client = self._client(file, callbacks)
+            client = self._client(file, options)
         except ValueError as error:
             raise failure(str(error)) from None
         async with AsyncExitStack() as stack:
-            stack.enter_context(redirected(1, to=2))  # a browser that we open would print into the result
-            stack.callback(self.terminal.finish_relay)
+            stack.enter_context(stdout_set_aside())
             try:
-                with nullcontext() if self._is_url else self.terminal.relaying_children():
-                    await stack.enter_async_context(client)
+                await stack.enter_async_context(client)
             except ConnectionClosedError as error:
-                if file and error.message.endswith("status 1"):  # `run` has said why
+                if file and error.data == {"returncode": 1}:  # `run` has said why
                     raise click.exceptions.Exit(1) from None
                 raise
             yield client
@@ -72,6 +71,10 @@ class Target:
         match error.data:
             case {"elicitations": [{"url": str(url)}, *_]}:
                 return f"{message}. The server asks you to visit this address, and then to try again: {url}"
+            case {"requiredCapabilities": {"extensions": dict(extensions)}} if TASKS in extensions:
+                return f"{message}. Add --task."
+            case {"requiredCapabilities": {"roots": _}}:
+                return f"{message}. Give it a folder with --root."
         if status == 404:
             return f"{message}. Check the URL's path, which is often /mcp."
         return message
@@ -80,8 +83,8 @@ class Target:
     def _is_url(self) -> bool:
         return bool(_URL.match(self.target))
 
-    def _client(self, file: ServerFile | None, callbacks: dict[str, Any]) -> Client:
-        options = {"revision": self.revision, "timeout": self.timeout, **callbacks}
+    def _client(self, file: ServerFile | None, options: dict[str, Any]) -> Client:
+        options = {"revision": self.revision, "timeout": self.timeout, **options}
         if (self.client_id or self.scope) and not self.login:
             raise failure("--client-id and --scope go with --login")
         if self._is_url:
@@ -92,6 +95,7 @@ class Target:
             return Client(self.target, headers=headers, auth=None if has_own else self._auth(), **options)
         if self.header or self.login:
             raise failure(f"{'--login' if self.login else '--header'} is for a URL")
+        options["stderr"] = lambda line: self.terminal.say((line, "dim"))
         if file:  # in a process of its own, where its prints and blocking calls disturb nothing here
             options["revision"] = self.revision or REVISIONS[-1]  # so that one that fails is not started again
             return Client([sys.executable, "-P", "-m", "duplex_mcp", "run", "--stdio", "--", str(file)], **options)
@@ -110,6 +114,7 @@ class Target:
         if _ADDRESS.fullmatch(self.target):
             raise failure(f"A URL needs its scheme: http://{self.target}")
         words = [self.target] if os.path.isfile(self.target) else shlex.split(self.target)
+        words = [os.path.expanduser(word) for word in words]
         program = shutil.which(words[0]) if words else None
         if not program:
             raise failure(f"No such command: {words[0] if words else ''!r}. {TARGET_HELP}")

@@ -65,14 +65,14 @@ def print_table(console: Console, headings: Sequence[str], rows: Sequence[Sequen
 
 
 @contextmanager
-def redirected(descriptor: int, to: int) -> Iterator[None]:
-    """Processes that start in this block keep the redirection."""
-    original = os.dup(descriptor)
-    os.dup2(to, descriptor)
+def stdout_set_aside() -> Iterator[None]:
+    """A browser that is opened in this block prints to standard error, and not into the result."""
+    original = os.dup(1)
+    os.dup2(2, 1)
     try:
         yield
     finally:
-        os.dup2(original, descriptor)
+        os.dup2(original, 1)
         os.close(original)
 
 
@@ -80,12 +80,9 @@ class Terminal:
     """Standard error, for all that is not the result, and standard input, for answers."""
 
     def __init__(self) -> None:
-        # A descriptor of its own, since `relaying_children` borrows the usual one.
-        stream = os.fdopen(os.dup(2), "w", encoding=sys.stderr.encoding, errors="backslashreplace")
-        self.console = Console(file=stream, markup=False, emoji=False, highlight=False)
-        self.can_ask = os.isatty(0) and stream.isatty()
+        self.console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+        self.can_ask = os.isatty(0) and os.isatty(2)
         self._typing: Future[bytes] | None = None
-        self._relay: threading.Thread | None = None
         logging.basicConfig(handlers=[_LogHandler(self)], format="%(message)s")
 
     def say(self, *parts: str | tuple[str, str], end: str = "\n") -> None:
@@ -109,24 +106,6 @@ class Terminal:
         if not line:
             raise EOFError
         return line.decode(sys.stdin.encoding, "replace").rstrip("\r\n")
-
-    @contextmanager
-    def relaying_children(self) -> Iterator[None]:
-        """What a process that starts in this block writes to standard error is shown as text, above any bar."""
-        source, sink = os.pipe()
-        self._relay = threading.Thread(target=self._show_lines, args=[source], daemon=True)
-        self._relay.start()
-        with open(sink, "wb"), redirected(2, to=sink):
-            yield
-
-    def finish_relay(self) -> None:
-        if self._relay:
-            self._relay.join(timeout=1)
-
-    def _show_lines(self, source: int) -> None:
-        with open(source, encoding="utf-8", errors="replace") as lines:
-            while line := lines.readline(MAX_LINE_BYTES):
-                self.say((line.rstrip("\n"), "dim"))
 
 
 class _LogHandler(logging.Handler):

@@ -9,6 +9,7 @@ import click
 import uvicorn
 from litestar import Litestar
 
+from duplex_mcp.cli.collector import starting_up
 from duplex_mcp.cli.site import BACKLOG, Site
 from duplex_mcp.litestar import MCPPlugin, create_app
 from duplex_mcp.protocol.errors import MCPError
@@ -28,12 +29,13 @@ class _Uvicorn(uvicorn.Server):
 
 def serve(site: Site, listen: Callable[[], socket.socket], on_ready: Callable[[str, int], None]) -> None:
     """Serve until a signal has drained the server. `on_ready` gets its name and port."""
-    server = site.file.load(site.backend)
+    with starting_up():
+        server = site.file.load(site.backend)
+        app = _build(server, site)
     if site.workers > 1 and not core_of(server).backend.shared:
         raise click.ClickException(
             f"--workers {site.workers} needs a backend that the workers share: add --backend redis://127.0.0.1:6379"
         )
-    app = _build(server, site)
     config = uvicorn.Config(
         app,
         root_path=site.root_path,

@@ -71,6 +71,18 @@ async def slow(seconds: float, ctx: Context) -> str:
     return "finished"
 
 
+@server.tool(task=True)
+async def survey(ctx: Context) -> str:
+    await ctx.log("info", "looking")
+    await ctx.progress(1_234_567, total=2_000_000, message="bytes")
+    return " ".join(root.uri for root in await ctx.list_roots())
+
+
+@server.tool(task="required")
+def overnight() -> str:
+    return "by morning"
+
+
 @server.tool
 def pid() -> int:
     return os.getpid()

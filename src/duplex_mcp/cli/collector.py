@@ -1,0 +1,19 @@
+"""Python's cycle collector, tuned for a process that is ours. A library must leave it alone."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+YOUNG_OBJECTS = 20_000  # at the default of 700, a few dozen calls in flight set off a collection, and survive it
+
+
+@contextmanager
+def starting_up() -> Iterator[None]:
+    """What is made in here lasts as long as the process, so no collection looks at it, now or later."""
+    gc.disable()
+    gc.set_threshold(YOUNG_OBJECTS)  # before the user's file runs, which may set its own
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
