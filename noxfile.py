@@ -58,7 +58,7 @@ def soak(session):
 
 @nox.session(python=False)
 def bench(session):
-    """Measure this SDK beside its peers. It needs the `bench` extra, wrk and redis-server."""
+    """Measure this SDK beside its peers. It needs the `bench` extra and redis-server."""
     session.run("python", "-m", "benchmarks", *session.posargs)
 
 

@@ -3,28 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from duplex_mcp.client import Client
-
-from duplex_mcp.limits import Limits
-from duplex_mcp.protocol.errors import (
-    ConnectionClosedError,
-    MCPError,
-    MissingCapabilityError,
-    RequestTimeoutError,
-    ResourceNotFoundError,
-    ToolError,
-)
-from duplex_mcp.server.caller import Principal
-from duplex_mcp.server.context import Context
-from duplex_mcp.server.features.content import Audio, Image
-from duplex_mcp.server.features.options import Cache, Header
-from duplex_mcp.server.forms import Accepted, Declined, Form
-from duplex_mcp.server.notifier import Notifier
-from duplex_mcp.server.server import Server
-from duplex_mcp.server.session import Session
-from duplex_mcp_types import LoggingLevel
-
 __all__ = [
     "Accepted",
     "Audio",
@@ -49,9 +27,48 @@ __all__ = [
     "ToolError",
 ]
 
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    from duplex_mcp.client import Client
+    from duplex_mcp.limits import Limits
+    from duplex_mcp.protocol.errors import (
+        ConnectionClosedError,
+        MCPError,
+        MissingCapabilityError,
+        RequestTimeoutError,
+        ResourceNotFoundError,
+        ToolError,
+    )
+    from duplex_mcp.server.caller import Principal
+    from duplex_mcp.server.context import Context
+    from duplex_mcp.server.features.content import Audio, Image
+    from duplex_mcp.server.features.options import Cache, Header
+    from duplex_mcp.server.forms import Accepted, Declined, Form
+    from duplex_mcp.server.notifier import Notifier
+    from duplex_mcp.server.server import Server
+    from duplex_mcp.server.session import Session
+    from duplex_mcp_types import LoggingLevel
+else:
+    # On first use: a server need not load the client, nor a client the server, and stdio hosts wait for every import.
+    _HOMES = {
+        "duplex_mcp.client": ["Client"],
+        "duplex_mcp.limits": ["Limits"],
+        "duplex_mcp.protocol.errors": [name for name in __all__ if name.endswith("Error")],
+        "duplex_mcp.server.caller": ["Principal"],
+        "duplex_mcp.server.context": ["Context"],
+        "duplex_mcp.server.features.content": ["Audio", "Image"],
+        "duplex_mcp.server.features.options": ["Cache", "Header"],
+        "duplex_mcp.server.forms": ["Accepted", "Declined", "Form"],
+        "duplex_mcp.server.notifier": ["Notifier"],
+        "duplex_mcp.server.server": ["Server"],
+        "duplex_mcp.server.session": ["Session"],
+        "duplex_mcp_types": ["LoggingLevel"],
+    }
 
-    def __getattr__(name: str) -> object:
-        if name == "Client":  # late, so that a server starts sooner
-            return import_module("duplex_mcp.client").Client
+    def __getattr__(name):
+        for module, names in _HOMES.items():
+            if name in names:
+                return globals().setdefault(name, getattr(import_module(module), name))
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return __all__

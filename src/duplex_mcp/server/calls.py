@@ -22,7 +22,8 @@ class Calls:
     def add(self, call: Call, *, background: bool) -> None:
         limits, session = self._limits, call.client.id
         # Tasks have a limit of their own. If they used this one up, nobody could poll or cancel them.
-        if not background and len(self.foreground) - len(call.worker.tasks.running) >= limits.calls:
+        is_full = not background and len(self.foreground) >= limits.calls
+        if is_full and len(self.foreground) - len(call.worker.tasks.running) >= limits.calls:
             raise limit_exceeded("calls", limits.calls)
         if session:
             siblings = self._by_session.setdefault(session, set())

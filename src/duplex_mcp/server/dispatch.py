@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import copy
 import logging
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
@@ -43,7 +42,8 @@ from duplex_mcp.server.links.rounds import StatelessLink, call_gone
 from duplex_mcp.server.links.session import SessionLink
 from duplex_mcp.server.problems import describe_problems
 from duplex_mcp.server.replies import BatchReply, StreamReply
-from duplex_mcp_types import Implementation, Model, RequestParams, Result, tasks
+from duplex_mcp.server.routing import Route, routes_to
+from duplex_mcp_types import Implementation, Model, RequestParams, Result
 from duplex_mcp_types.matrix import (
     BATCH_REVISIONS,
     META_CLIENT_CAPABILITIES,
@@ -63,14 +63,7 @@ logger = logging.getLogger("duplex_mcp")
 INITIALIZE = "initialize"
 LISTEN = "subscriptions/listen"
 CALL_TOOL = "tools/call"
-
-
-class Route(NamedTuple):
-    handler: Callable[[Context, Any], Awaitable[JSONObject]]
-    params: Shape
-    result: type[Model]
-    capability: str | None = None
-    takes_input: bool = False
+TASKS = "tasks/"
 
 
 class Dispatcher:
@@ -79,19 +72,7 @@ class Dispatcher:
         self._catalog = worker.core.catalog
         handlers = Handlers(worker)
         self._custom = Route(handlers.custom, RequestParams, Result)
-        self._routes = {
-            (revision, method.name, method.is_request): Route(
-                getattr(owner, method.python_name),
-                method.params,
-                method.result or Result,
-                method.capability if method.is_request else None,
-                method.takes_input,
-            )
-            for owner, methods in ((handlers, METHODS), (worker.tasks, tasks.METHODS))
-            for method in methods.values()
-            if hasattr(owner, method.python_name)
-            for revision in method.from_client
-        }
+        self._routes = routes_to(handlers, METHODS)
         self._routes["", "ping", True] = Route(handlers.ping, RequestParams, Result)  # allowed before `initialize`
         self._server_info: dict[str, JSONObject] = {
             revision: project(worker.core.info, Implementation, revision) for revision in STATELESS_REVISIONS
@@ -183,7 +164,7 @@ class Dispatcher:
                 await self._resume(exchange, state)
                 return exchange
             history = state["history"]
-        if request.method not in tasks.METHODS:  # a task that is finishing still needs its answers
+        if not request.method.startswith(TASKS):  # a task that is finishing still needs its answers
             self._check_open()
         call = Call(self._worker, exchange)
         call.link = (
@@ -195,7 +176,7 @@ class Dispatcher:
 
     async def _resume(self, retry: Exchange, state: JSONObject) -> None:
         if state["worker"] == self._worker.id:
-            await self._worker.suspensions.find(state["call"]).resume(retry, state["round"])
+            await self._worker.suspensions.resume(retry, state["call"], state["round"])
         elif not await self._worker.relays.forward(retry, state["worker"], if_lost=call_gone()):
             raise call_gone()
 
@@ -211,7 +192,10 @@ class Dispatcher:
 
     def _route(self, exchange: Exchange) -> tuple[Route, Model]:
         method, revision = exchange.method, exchange.client.revision
-        route = self._routes.get((revision, method, exchange.id is not None))
+        key = (revision, method, exchange.id is not None)
+        route = self._routes.get(key)
+        if route is None and method.startswith(TASKS) and self._catalog.extensions:
+            route = self._worker.tasks.routes.get(key)
         if not revision and route is None:
             raise MCPError(INVALID_REQUEST, f"Send initialize before {method:.200}")
         if route is None and method in self._catalog.methods:

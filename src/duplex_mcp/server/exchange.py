@@ -96,37 +96,51 @@ class Exchange:
             await self.reply.send(notification_event(method, params, self.client.revision))
 
     def encode(self, outcome: JSONObject | MCPError, shape: type[Model] | None = None) -> bytes | MCPError:
-        """The outcome as this client's revision has it. A result that cannot be sent becomes an error."""
-        revision = self.client.revision
+        """The outcome as this client's revision has it, for `respond` to send any number of times."""
         try:
             if isinstance(outcome, MCPError):
-                return error_for(outcome, revision)
-            if type(outcome) is not Reusable:
-                return self._encode_result(outcome, shape)
-            if revision not in outcome.encoded:
-                outcome.encoded[revision] = self._encode_result(outcome, shape)
-            return outcome.encoded[revision]
-        except MCPError as error:
-            logger.error("The result of %s cannot be sent: %s", self.method, error)
-            return MCPError(error.code, error.message)
-        except Exception:
-            logger.exception("The outcome of %s is not JSON", self.method)
-            return internal_error()
-
-    def _encode_result(self, result: JSONObject, shape: type[Model] | None) -> bytes:
-        if self.client.revision:
-            result = project(result, shape or self.result_type, self.client.revision)
-        if self.server_info:
-            result = {**result, "_meta": {META_SERVER_INFO: self.server_info, **result.get("_meta", {})}}
-        return dump(result)
+                return error_for(outcome, self.client.revision)
+            return dump(self._projected(outcome, shape or self.result_type))
+        except Exception as error:
+            return self._unsendable(error)
 
     async def respond(self, outcome: Outcome | bytes) -> None:
         self.on_abandon = None
         if outcome is None or self.id is None:
             await self.reply.finish(None)
             return
-        encoded = outcome if isinstance(outcome, bytes) else self.encode(outcome)
-        await self.reply.finish(encode_response(self.id, encoded), None if isinstance(encoded, bytes) else encoded.code)
+        try:
+            if isinstance(outcome, MCPError):
+                outcome = error_for(outcome, self.client.revision)
+            elif isinstance(outcome, Reusable):
+                outcome = self._reused(outcome)
+            elif isinstance(outcome, dict):
+                outcome = self._projected(outcome, self.result_type)
+            response = encode_response(self.id, outcome)
+        except Exception as error:
+            outcome = self._unsendable(error)
+            response = encode_response(self.id, outcome)
+        await self.reply.finish(response, outcome.code if isinstance(outcome, MCPError) else None)
+
+    def _projected(self, result: JSONObject, shape: type[Model]) -> JSONObject:
+        if self.client.revision:
+            result = project(result, shape, self.client.revision)  # a new dict
+        if self.server_info:
+            result["_meta"] = {META_SERVER_INFO: self.server_info, **(result.get("_meta") or {})}
+        return result
+
+    def _reused(self, result: Reusable) -> bytes:
+        revision = self.client.revision
+        if revision not in result.encoded:
+            result.encoded[revision] = dump(self._projected(result, self.result_type))
+        return result.encoded[revision]
+
+    def _unsendable(self, error: Exception) -> MCPError:
+        if isinstance(error, MCPError):
+            logger.error("The result of %s cannot be sent: %s", self.method, error)
+            return MCPError(error.code, error.message)
+        logger.error("The outcome of %s is not JSON", self.method, exc_info=error)
+        return internal_error()
 
 
 def internal_error() -> MCPError:

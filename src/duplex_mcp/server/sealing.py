@@ -1,15 +1,15 @@
 """`requestState`, sealed so that a client can neither read it nor use it for another call.
 
-Format 1 is "v1." and then unpadded URL-safe base64 of a 16-byte salt and the AES-256-GCM encryption of a JSON object.
-HKDF-SHA256 of the secret and the salt gives the key. The principal, method and arguments are the associated data.
+Format 1 is described in docs/architecture.md.
 """
 
 import base64
-import hashlib
 import json
 import os
 import time
 from collections.abc import Sequence
+from functools import lru_cache
+from itertools import count
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -22,7 +22,9 @@ from duplex_mcp.server.exchange import Exchange
 
 _VERSION = "v1."
 _SALT_BYTES = 16
-_NONCE = bytes(12)  # each key seals one message
+_NONCE_BYTES = 12
+_SEALS_PER_KEY = 2**20  # far below the 2**32 at which random nonces stop being safe
+_canonical = json.JSONEncoder(sort_keys=True).encode
 _NOT_BOUND = frozenset({"_meta", "inputResponses", "requestState"})
 
 
@@ -30,16 +32,18 @@ class Sealer:
     """The first secret seals, and any of them opens."""
 
     def __init__(self, secrets: Sequence[bytes], server_name: str, max_bytes: int) -> None:
-        self._secrets = secrets
+        self.secrets = secrets
         self._purpose = b"duplex-mcp request state " + server_name.encode()
         self._max_bytes = max_bytes
+        self._salt = b""
+        self._seals = count()
 
     def seal(self, state: JSONObject, exchange: Exchange, *, expires: float) -> str:
-        salt = os.urandom(_SALT_BYTES)
-        sealed = self._cipher(self._secrets[0], salt).encrypt(
-            _NONCE, dump({**state, "expires": expires}), _binding(exchange)
-        )
-        text = _VERSION + _encode(salt + sealed)
+        if next(self._seals) % _SEALS_PER_KEY == 0:
+            self._salt = os.urandom(_SALT_BYTES)
+        nonce, cipher = os.urandom(_NONCE_BYTES), _cipher(self.secrets[0], self._salt, self._purpose)
+        sealed = cipher.encrypt(nonce, dump({**state, "expires": expires}), _binding(exchange))
+        text = _VERSION + _encode(self._salt + nonce + sealed)
         self._check_size(text)
         return text
 
@@ -58,10 +62,11 @@ class Sealer:
             raw = base64.urlsafe_b64decode(text.removeprefix(_VERSION) + "==")
         except ValueError:
             raw = b""
-        if text == _VERSION + _encode(raw):  # the decoder alone overlooks some changes
-            for secret in self._secrets:
+        salt, nonce, sealed = raw[:_SALT_BYTES], raw[_SALT_BYTES:][:_NONCE_BYTES], raw[_SALT_BYTES + _NONCE_BYTES :]
+        if sealed and text == _VERSION + _encode(raw):  # the decoder alone overlooks some changes
+            for secret in self.secrets:
                 try:
-                    return self._cipher(secret, raw[:_SALT_BYTES]).decrypt(_NONCE, raw[_SALT_BYTES:], binding)
+                    return _cipher(secret, salt, self._purpose).decrypt(nonce, sealed, binding)
                 except InvalidTag:
                     continue
         raise MCPError(
@@ -69,9 +74,6 @@ class Sealer:
             "requestState is not valid: it was changed, it belongs to another call or principal, "
             "or it was sealed before a restart or with secret_keys that this server lacks",
         )
-
-    def _cipher(self, secret: bytes, salt: bytes) -> AESGCM:
-        return AESGCM(HKDF(SHA256(), 32, salt, self._purpose).derive(secret))
 
     def _check_size(self, text: str) -> None:
         if len(text) > self._max_bytes:
@@ -82,8 +84,11 @@ def _encode(raw: bytes) -> str:
     return base64.urlsafe_b64encode(raw).decode().rstrip("=")
 
 
+@lru_cache(maxsize=256)
+def _cipher(secret: bytes, salt: bytes, purpose: bytes) -> AESGCM:
+    return AESGCM(HKDF(SHA256(), 32, salt, purpose).derive(secret))
+
+
 def _binding(exchange: Exchange) -> bytes:
     params = {name: value for name, value in exchange.params.items() if name not in _NOT_BOUND and value}
-    return hashlib.sha256(
-        json.dumps([exchange.caller.owner, exchange.method, params], sort_keys=True).encode()
-    ).digest()
+    return _canonical([exchange.caller.owner, exchange.method, params]).encode()

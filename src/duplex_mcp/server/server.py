@@ -95,7 +95,9 @@ class Server:
         if task := options.get("task"):
             if task not in (True, "required", "manual") or options.get("replay"):
                 raise ValueError('task is True, "required" or "manual", and a task cannot have replay=True')
-            self._catalog.has_tasks = True
+            from duplex_mcp_types import tasks  # late: its models would slow every other server's start
+
+            self._catalog.extensions[tasks.EXTENSION] = {}
 
         def add(fn: F) -> F:
             name = options.get("name") or name_of(fn)

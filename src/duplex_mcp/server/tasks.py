@@ -24,6 +24,7 @@ from duplex_mcp.server.context import Context, call_of
 from duplex_mcp.server.links.asks import answers_in, check_answer
 from duplex_mcp.server.links.rounds import StatelessLink, Suspension
 from duplex_mcp.server.links.task import RECORD_VERSION, TaskLink, failure, record_key
+from duplex_mcp.server.routing import routes_to
 from duplex_mcp.server.worker_id import worker_named_in
 from duplex_mcp_types import tasks
 from duplex_mcp_types.matrix import STATELESS_REVISIONS
@@ -39,6 +40,7 @@ class Tasks:
         self._worker = worker
         self.running: dict[str, TaskLink] = {}
         self._retained_until: deque[float] = deque()
+        self.routes = routes_to(self, tasks.METHODS)
         worker.mailbox["task"] = self._on_mail
 
     @staticmethod

@@ -7,6 +7,7 @@ import logging
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from duplex_mcp.backends.base import Mail
@@ -21,7 +22,6 @@ from duplex_mcp.server.links.session import PendingRequests, SessionLink, sessio
 from duplex_mcp.server.links.suspensions import Suspensions
 from duplex_mcp.server.listeners import Listeners
 from duplex_mcp.server.relay import Relays
-from duplex_mcp.server.tasks import Tasks
 from duplex_mcp.server.threads import Threads
 from duplex_mcp.server.tracing import Tracing
 from duplex_mcp.server.worker_id import new_worker_id
@@ -29,6 +29,7 @@ from duplex_mcp.server.worker_id import new_worker_id
 if TYPE_CHECKING:
     from duplex_mcp.server.core import Core
     from duplex_mcp.server.sealing import Sealer
+    from duplex_mcp.server.tasks import Tasks
 
 logger = logging.getLogger("duplex_mcp")
 
@@ -60,11 +61,11 @@ class Worker:
         self.suspensions = Suspensions(self)
         self.listeners = Listeners(self)
         self.relays = Relays(self)
-        self.tasks = Tasks(self)
         self.tracing = Tracing(self)
         self.dispatcher = Dispatcher(self)
         self._thread = threading.get_ident()
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._spawned: set[asyncio.Task[Any]] = set()
+        self._sealer: Sealer | None = None
         self._ready = self.loop.create_future()
         self._stopping = asyncio.Event()
         # One task enters and leaves the lifespan, whoever starts and stops us: cancel scopes insist on that.
@@ -83,9 +84,9 @@ class Worker:
                     await self._stopping.wait()
                 finally:
                     await self.drain(0)
-                    await self._cancel_tasks()
+                    await self._cancel_spawned()
         finally:
-            self.suspensions.clear()
+            self.suspensions.close()
             self.tracing.close(sessions_live_on=self.backend.shared)
             self.threads.close()
             await self.backend.stop()
@@ -142,22 +143,22 @@ class Worker:
                     await self.calls.changed.wait()
         return done()
 
-    async def _cancel_tasks(self) -> None:
-        for task in self._tasks:
+    async def _cancel_spawned(self) -> None:
+        for task in self._spawned:
             task.cancel()
-        if self._tasks:
-            await asyncio.wait(self._tasks, timeout=1)
+        if self._spawned:
+            await asyncio.wait(self._spawned, timeout=1)
 
     # Running things
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = self.loop.create_task(work)
-        self._tasks.add(task)
+        self._spawned.add(task)
         task.add_done_callback(self._reap)
         return task
 
     def _reap(self, task: asyncio.Task[Any]) -> None:
-        self._tasks.discard(task)
+        self._spawned.discard(task)
         if not task.cancelled() and (error := task.exception()):
             logger.error("A background task failed: %s", error, exc_info=None if isinstance(error, MCPError) else error)
 
@@ -177,11 +178,21 @@ class Worker:
         except MCPError as error:
             logger.error("A response was lost: %s", error)
 
-    async def sealer(self) -> Sealer:
-        from duplex_mcp.server.sealing import Sealer  # cryptography is slow to import, and many servers never ask
+    # Parts that are slow to import, and that many servers never need
 
+    async def sealer(self) -> Sealer:
         keys = self.core.secret_keys or [await self.backend.secret()]
-        return Sealer(keys, self.core.info["name"], self.limits.request_state_bytes)
+        if self._sealer is None or self._sealer.secrets != keys:
+            from duplex_mcp.server.sealing import Sealer
+
+            self._sealer = Sealer(keys, self.core.info["name"], self.limits.request_state_bytes)
+        return self._sealer
+
+    @cached_property
+    def tasks(self) -> Tasks:
+        from duplex_mcp.server.tasks import Tasks
+
+        return Tasks(self)
 
     # Sessions, whose calls may run on any worker
 

@@ -14,7 +14,6 @@ from duplex_mcp.server.features.prompt import Prompt
 from duplex_mcp.server.features.resource import Resource
 from duplex_mcp.server.features.shelf import Shelf
 from duplex_mcp.server.features.tool import Tool
-from duplex_mcp_types import tasks
 
 
 class Catalog:
@@ -30,7 +29,7 @@ class Catalog:
         self.templates = Shelf[Resource]("resource template", partial(self._changed, "resources"))
         self.completers = Shelf[Completer]("completion for", self._changed)
         self.methods = Shelf[Function]("method", self._changed)
-        self.has_tasks = False
+        self.extensions: JSONObject = {}
         self.capabilities = self._capabilities()
 
     def build(self, injector: Injector | None) -> None:
@@ -78,6 +77,6 @@ class Catalog:
             ("prompts", self.prompts.offered, {"listChanged": True}),
             ("resources", self.resources.offered or self.templates.offered, {"listChanged": True, "subscribe": True}),
             ("completions", self.completers.offered, {}),
-            ("extensions", self.has_tasks, {tasks.EXTENSION: {}}),
+            ("extensions", bool(self.extensions), self.extensions),
         )
         return {name: detail for name, offered, detail in candidates if offered}

@@ -13,6 +13,7 @@ import asyncio
 import secrets
 import time
 from collections import deque
+from typing import NamedTuple
 
 from duplex_mcp.backends.base import SessionRecord
 from duplex_mcp.protocol.capabilities import require
@@ -63,6 +64,15 @@ class StatelessLink:
             await call.exchange.respond(outcome)
 
 
+class Ending(NamedTuple):
+    """All that is kept of a call that ended, for a retry that is late or repeated."""
+
+    expires: float
+    outcomes: dict[int, bytes | MCPError]
+    backlog: tuple[tuple[str, JSONObject], ...]
+    size: int
+
+
 class Suspension:
     def __init__(self, call: Call) -> None:
         self.id = secrets.token_hex(12)
@@ -78,7 +88,7 @@ class Suspension:
         self._missed = 0
         self._closer: asyncio.Task[None] | None = None
         self._expiry: asyncio.TimerHandle | None = None
-        self.kept_bytes = 0  # once it has ended
+        self._expires = 0.0
         call.exchange.on_abandon = self._leave
 
     async def notify(self, method: str, params: JSONObject) -> None:
@@ -112,19 +122,22 @@ class Suspension:
     async def finish(self, outcome: Outcome) -> None:
         call, self._call = self._call, None
         self._asks.fail(lambda _: call_ended())
-        self._offered.clear()
+        ending = None
         if call and outcome is not None:
             self._outcomes[self._round] = call.exchange.encode(outcome)
-        self.kept_bytes = sum(len(kept) for kept in self._outcomes.values() if isinstance(kept, bytes))
-        self.kept_bytes += sum(len(str(params)) for _, params in self._backlog)
-        self._worker.suspensions.retire(self, keep=outcome is not None and self._expiry is not None)
+            ending = self._ending() if self._expiry else None
+        self._stop_clock()
+        self._worker.suspensions.retire(self.id, ending)
         await self._respond(self._outcomes.get(self._round))
+
+    def _ending(self) -> Ending:
+        backlog = self._take_backlog()
+        size = sum(len(kept) for kept in self._outcomes.values() if isinstance(kept, bytes))
+        return Ending(self._expires, self._outcomes, backlog, size + sum(len(str(params)) for _, params in backlog))
 
     async def resume(self, request: Exchange, round: int) -> None:
         """Take a retry, whose state was sealed for that round."""
         if round in self._outcomes:
-            if round == self._round:
-                await self._flush_backlog(request)
             await request.respond(self._outcomes[round])
             return
         if round != self._round or self._call is None:
@@ -139,7 +152,8 @@ class Suspension:
         request.on_abandon = self._leave
         self._requests.append(request)
         if opens_round:
-            await self._flush_backlog(request)
+            for method, params in self._take_backlog():
+                await request.notify(method, params)
             self._close_round_soon()  # an ask that got no answer is made again
 
     def _withdraw_undeclared(self, client: SessionRecord) -> None:
@@ -155,20 +169,19 @@ class Suspension:
     def hang_up(self) -> None:
         """No retry will come. An ask that the client has not been shown yet still ends its round."""
         if not self._requests:
-            self.release()
+            self._stop_clock()
             self._asks.fail(lambda _: call_ended())
 
-    def release(self) -> None:
+    def _stop_clock(self) -> None:
         if self._expiry:
             self._expiry.cancel()
             self._expiry = None
 
-    async def _flush_backlog(self, request: Exchange) -> None:
-        if self._missed:
-            await request.notify(LOG, missed_params(self._missed))
-            self._missed = 0
-        while self._backlog:
-            await request.notify(*self._backlog.popleft())
+    def _take_backlog(self) -> tuple[tuple[str, JSONObject], ...]:
+        backlog = ((LOG, missed_params(self._missed)), *self._backlog) if self._missed else tuple(self._backlog)
+        self._backlog.clear()
+        self._missed = 0
+        return backlog
 
     def _close_round_soon(self) -> None:
         if self._requests and self._asks.pending and not self._closer:
@@ -187,12 +200,13 @@ class Suspension:
         if not (self._call and self._requests and self._asks.pending):
             return
         first, expires = self._call.exchange, self._asks.show()
+        self._expires = expires
         state = {"worker": self._worker.id, "call": self.id, "round": self._round + 1}
         result = input_required(self._asks, sealer.seal(state, first, expires=expires))
         outcome = self._outcomes[self._round] = first.encode(result, InputRequiredResult)
         self._outcomes.pop(self._round - ROUNDS_KEPT, None)
         self._round += 1
-        self.release()
+        self._stop_clock()
         self._expiry = self._worker.loop.call_later(expires - time.time(), self._expire)
         await self._respond(outcome)
         if first.caller.hung_up:
@@ -212,10 +226,8 @@ class Suspension:
 
     def _expire(self) -> None:
         """No state that is still valid leads here."""
-        self.release()
-        if self._call is None:
-            self._worker.suspensions.retire(self, keep=False)
-        elif not self._requests:
+        self._stop_clock()
+        if not self._requests:
             self._asks.fail(lambda ask: no_answer(ask.method, ask.timeout))
 
 

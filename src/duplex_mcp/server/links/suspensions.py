@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import asyncio
+import time
 from collections import OrderedDict
 from typing import TYPE_CHECKING
 
 from duplex_mcp.protocol.errors import limit_exceeded
-from duplex_mcp.server.links.rounds import Suspension, call_gone
+from duplex_mcp.server.exchange import Exchange
+from duplex_mcp.server.links.rounds import Ending, Suspension, call_gone
 
 if TYPE_CHECKING:
     from duplex_mcp.server.worker import Worker
+
+SWEEP_SECONDS = 1.0
 
 
 class Suspensions:
@@ -17,35 +22,45 @@ class Suspensions:
 
     def __init__(self, worker: Worker) -> None:
         self._limits = worker.limits
+        self._loop = worker.loop
         self.live: dict[str, Suspension] = {}
-        self._ended: OrderedDict[str, Suspension] = OrderedDict()
+        self._ended: OrderedDict[str, Ending] = OrderedDict()
         self._ended_bytes = 0
+        self._sweeper: asyncio.TimerHandle | None = None
 
     def admit(self, suspension: Suspension) -> None:
         if suspension.id not in self.live and len(self.live) >= self._limits.suspended_calls:
             raise limit_exceeded("suspended_calls", self._limits.suspended_calls)
         self.live[suspension.id] = suspension
 
-    def retire(self, suspension: Suspension, *, keep: bool) -> None:
-        self.live.pop(suspension.id, None)
-        if not keep:
-            self._forget(suspension)
+    def retire(self, id: str, ending: Ending | None) -> None:
+        self.live.pop(id, None)
+        if ending is None:
             return
-        self._ended[suspension.id] = suspension
-        self._ended_bytes += suspension.kept_bytes
+        self._ended[id] = ending
+        self._ended_bytes += ending.size
         while len(self._ended) > self._limits.suspended_calls or self._ended_bytes > self._limits.retry_cache_bytes:
-            self._forget(next(iter(self._ended.values())))
+            self._ended_bytes -= self._ended.popitem(last=False)[1].size
+        self._sweeper = self._sweeper or self._loop.call_later(SWEEP_SECONDS, self._sweep)
 
-    def find(self, id: str) -> Suspension:
-        if found := self.live.get(id) or self._ended.get(id):
-            return found
-        raise call_gone()
+    async def resume(self, retry: Exchange, id: str, round: int) -> None:
+        if suspension := self.live.get(id):
+            await suspension.resume(retry, round)
+            return
+        ending = self._ended.get(id)
+        if ending is None or round not in ending.outcomes:
+            raise call_gone()
+        if round == max(ending.outcomes):
+            for method, params in ending.backlog:
+                await retry.notify(method, params)
+        await retry.respond(ending.outcomes[round])
 
-    def clear(self) -> None:
-        for suspension in list(self._ended.values()):
-            self._forget(suspension)
+    def close(self) -> None:
+        if self._sweeper:
+            self._sweeper.cancel()
 
-    def _forget(self, suspension: Suspension) -> None:
-        suspension.release()
-        if self._ended.pop(suspension.id, None):
-            self._ended_bytes -= suspension.kept_bytes
+    def _sweep(self) -> None:
+        now = time.time()
+        for id in [id for id, ending in self._ended.items() if ending.expires < now]:
+            self._ended_bytes -= self._ended.pop(id).size
+        self._sweeper = self._loop.call_later(SWEEP_SECONDS, self._sweep) if self._ended else None

@@ -1,0 +1,46 @@
+"""Whatever is listed here stays for good. Add a name with care, and never remove one."""
+
+import importlib
+import subprocess
+import sys
+
+import pytest
+
+PUBLIC = {
+    "duplex_mcp": """
+        Accepted Audio Cache Client ConnectionClosedError Context Declined Form Header Image Limits LoggingLevel
+        MCPError MissingCapabilityError Notifier Principal RequestTimeoutError ResourceNotFoundError Server Session
+        ToolError
+    """,
+    "duplex_mcp.backends": "Backend MemoryBackend",
+    "duplex_mcp.backends.redis": "RedisBackend",
+    "duplex_mcp.client": "Auth Change Client",
+    "duplex_mcp.litestar": """
+        DEFAULT_MESSAGE_PATH DEFAULT_PATH DEFAULT_SSE_PATH ENDPOINT_EVENT MESSAGE_EVENT
+        BearerAuth JWTVerifier MCPPlugin create_app
+    """,
+    "duplex_mcp.oauth": "ClientCredentials FileTokenStorage MemoryTokenStorage OAuth OAuthError TokenStorage",
+    "duplex_mcp.stubs": "OMITTED Omitted ToolClient",
+}
+
+
+def loaded_after(code):
+    script = f"{code}\nimport sys; print(*sys.modules)"
+    return set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+
+
+@pytest.mark.parametrize("module", PUBLIC)
+def test_public_names(module):
+    names = PUBLIC[module].split()
+    assert sorted(importlib.import_module(module).__all__) == sorted(names)
+    assert module in loaded_after(f"from {module} import {', '.join(names)}")
+
+
+def test_the_package_loads_nothing_heavy():
+    heavy = {"litestar", "aiohttp", "redis", "cryptography", "opentelemetry", "uvicorn", "rich"}
+    assert loaded_after("from duplex_mcp import *") & heavy == set()
+
+
+def test_each_name_can_be_the_first_that_is_imported():
+    for name in ("Client", "Context", "Form", "Image", "Notifier", "Principal", "Session", "Cache"):
+        assert "duplex_mcp" in loaded_after(f"from duplex_mcp import {name}")
