@@ -15,11 +15,12 @@ from litestar.middleware import AbstractAuthenticationMiddleware, Authentication
 from pydantic import BaseModel
 from starlette.applications import Starlette
 
-from duplex_mcp import Context, Header, Principal, Server
+from duplex_mcp import Context, Header, Limits, MCPError, Principal, Server
 from duplex_mcp.litestar import MCPPlugin, create_app
+from duplex_mcp.protocol.errors import LIMIT_EXCEEDED
 from tests.application.issuer import bearer
 from tests.support.serving import serving
-from tests.support.wire import SESSION, STATELESS, accept, text_of, wire
+from tests.support.wire import INFO, SESSION, STATELESS, accept, request, text_of, wire
 
 ORIGIN = "https://app.example.com"
 TRANSPORTS = [("/mcp", SESSION), ("/mcp", STATELESS), ("/sse", SESSION)]
@@ -117,6 +118,41 @@ async def test_users_that_cannot_be_told_apart_are_warned_of_once(server, caplog
     async with serving(app) as url, wire(f"{url}/mcp", headers={"X-User": "ada"}) as client:
         assert (await client.post(client.message("ping"))).status == 200
     assert caplog.text.count("Nameless has no `id`") == 1
+
+
+@pytest.mark.parametrize("way", ["auth", "identify"])
+async def test_a_plugin_that_knows_the_principal_gives_no_such_warning(server, issuer, caplog, way):
+    class Account:  # a new type in each run, as the warning comes once for a type
+        pass
+
+    options = {"auth": issuer.auth()} if way == "auth" else {"identify": lambda _: Principal("ada")}
+    app = Litestar(
+        plugins=[MCPPlugin(server, **options)], middleware=[finding(lambda _: Account())], logging_config=None
+    )
+    async with serving(app) as url, wire(f"{url}/mcp", headers={"X-User": "ada", **bearer(issuer.token())}) as client:
+        assert text_of(await client.call("whoami")).endswith(" ada ada")
+    assert "has no `id`" not in caplog.text
+
+
+@pytest.mark.parametrize("data", [None, "slow down"])
+async def test_a_session_that_finds_no_room_can_be_asked_for_again(http, data):
+    server = Server("full", limits=Limits(sessions=1))
+    hello = request(1, "initialize", {"protocolVersion": SESSION, "capabilities": {}, "clientInfo": INFO})
+
+    async def refusal():
+        response = await http.post(f"{url}/mcp", json=hello)
+        assert (response.status, response.headers["Retry-After"]) == (503, "1")
+        assert "Mcp-Session-Id" not in response.headers
+        body = await response.json()
+        return body["id"], body["error"]["data"]
+
+    async def throttle(ctx, call_next):
+        raise MCPError(LIMIT_EXCEEDED, "Too many", data)
+
+    async with serving(server) as url, wire(f"{url}/mcp"):
+        assert await refusal() == (1, {"limit": "sessions", "retryable": True})
+        server.use(throttle)
+        assert await refusal() == (1, {"retryable": True})
 
 
 async def test_scopes_fail_closed_where_nobody_is_identified(server, revision):

@@ -5,11 +5,17 @@ from dataclasses import replace
 
 import pytest
 
+from duplex_mcp import Server
 from duplex_mcp.backends.base import SESSION_STREAM, Broadcast, Kind, SessionRecord
 from duplex_mcp.protocol.errors import MCPError
 from tests.backends.harness import Listener, broadcast, event, eventually, new_session, receive, texts
 
 AWKWARD = ["", "a", "a:0", "a%3A0", "a b", "*", "{a}", "a\r\nb", "\0", "é", "\ud800", "\ud801", "?", "x" * 9000]
+
+
+async def test_a_backend_belongs_to_one_server(cluster):
+    with pytest.raises(ValueError, match=f"belongs to the server '{cluster.name}'"):
+        Server("second", backend=cluster.unstarted())
 
 
 async def test_mail_reaches_one_worker_or_all_in_order(cluster):

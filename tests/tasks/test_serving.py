@@ -65,7 +65,7 @@ async def test_cancelling_a_finished_task_keeps_its_result(workers):
     assert text_of(await far.until(task, "completed")) == "released"
 
 
-@pytest.mark.parametrize("task", ["nope", "a-b", "x" * 1000])
+@pytest.mark.parametrize("task", ["nope", "a-b", "x" * 1000, f"w{0:016x}-{'x' * 1000}"], ids=len)
 async def test_an_unknown_task_is_invalid_params(poller, task):
     client = await poller(new_server())
     for verb, params in (("get", {}), ("cancel", {}), ("update", {"inputResponses": {}})):

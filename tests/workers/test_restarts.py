@@ -169,6 +169,7 @@ async def test_a_30_second_outage_of_redis(fleet, redis_server, connect):
         ):
             async with await refused as response:
                 assert (response.status, response.headers["Retry-After"]) == (503, "1")
+                assert (await response.json())["error"]["data"] == {"retryable": True}
         await asyncio.sleep(3)
     redis_server.start()
 

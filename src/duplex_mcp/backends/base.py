@@ -102,8 +102,13 @@ class Backend(ABC):
     shared: ClassVar[bool]
     """Whether other processes see this state."""
 
+    name: str
+    limits: Limits
+
     def bind(self, name: str, limits: Limits) -> None:
         """Called once, by the server. From then on everything but receiving mail and promising works, unstarted."""
+        if hasattr(self, "name"):
+            raise ValueError(f"This backend belongs to the server {self.name!r}: give each server its own")
         self.name = name
         self.limits = limits
 

@@ -49,6 +49,7 @@ class _Session:
         self.finished_at: dict[str, float] = {}  # call streams that will get no more, oldest first
         self.read_at: dict[str, float] = {}  # those read to their end, likewise
         self.read_size = 0
+        # Sets, as dicts: an empty set takes three times the memory.
         self.promises: dict[tuple[str, str], None] = {}
         self.subscriptions: dict[str, None] = {}
         self.ready = False

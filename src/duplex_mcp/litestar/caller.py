@@ -1,7 +1,7 @@
 """A caller who came by HTTP."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 from uuid import UUID
@@ -70,14 +70,18 @@ class IdentifiedCaller(HTTPCaller):
 
 def _owner_of_user(user: object, auth: object) -> str:
     """So that one user of an application cannot take over another's sessions, even without `identify`."""
-    for holder, name in ((auth, "sub"), (user, "id"), (user, "username"), (user, None)):
-        key = (
-            holder if name is None else holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None)
-        )
+    for key in _keys_of(user, auth):
         if isinstance(key, str | int | UUID):
             return owner_of(Principal(str(key)))
     _warn_once(type(user).__name__)
     return ""
+
+
+def _keys_of(user: object, auth: object) -> Iterator[object]:
+    """What may tell this user from others, the surest first. One at a time, as an ORM may load a field to read it."""
+    for holder, name in ((auth, "sub"), (user, "id"), (user, "username")):
+        yield holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None)
+    yield user
 
 
 @cache

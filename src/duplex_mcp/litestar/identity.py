@@ -13,19 +13,18 @@ from litestar.types import ASGIApp, Receive, Scope, Send
 from duplex_mcp.limits import Limits
 from duplex_mcp.litestar.bearer import Challenge, authenticate
 from duplex_mcp.litestar.caller import IdentifiedCaller
+from duplex_mcp.litestar.mirrored_headers import METHOD
 from duplex_mcp.litestar.refusal import Refusal
 from duplex_mcp.litestar.routes import Endpoint
 from duplex_mcp.litestar.visit import Visit
-from duplex_mcp.protocol import headers
 from duplex_mcp.protocol.errors import MCPError
-from duplex_mcp.server.caller import Caller, Principal
+from duplex_mcp.server.caller import Principal
 from duplex_mcp.server.dispatch import LISTEN
 from duplex_mcp.server.worker import Worker
 
 Identify: TypeAlias = Callable[[ASGIConnection[Any, Any, Any, Any]], Principal | Awaitable[Principal | None] | None]
 
 _PRINCIPAL = "duplex_mcp.principal"  # a key of the scope
-_METHOD = headers.METHOD.lower().encode()
 
 
 def token_check(challenge: Challenge, limits: Limits) -> Callable[[ASGIApp], ASGIApp]:
@@ -38,8 +37,7 @@ def token_check(challenge: Challenge, limits: Limits) -> Callable[[ASGIApp], ASG
                 try:
                     principal = await authenticate(visit.header(b"authorization"), challenge)
                 except (Refusal, MCPError) as raised:
-                    refusal = raised if isinstance(raised, Refusal) else Refusal.of(raised)
-                    await visit.respond(refusal.status, refusal.body, refusal.headers)
+                    await visit.refuse(raised)
                     return
                 entries = cast(dict[str, Any], scope)
                 entries[_PRINCIPAL] = principal
@@ -55,22 +53,19 @@ def token_holder(connection: ASGIConnection[Any, Any, Any, Any]) -> Principal:
     return cast(dict[str, Principal], connection.scope)[_PRINCIPAL]
 
 
-def identified(endpoint: Endpoint, identify: Identify, challenge: Challenge | None) -> Endpoint:
-    """The endpoint, serving the principal in place of an anonymous caller."""
-
-    async def serve(visit: Visit, worker: Worker, _: Caller) -> None:
-        found = identify(ASGIConnection(visit.scope))
-        principal = await found if inspect.isawaitable(found) else found
-        if not isinstance(principal, Principal | None):
-            raise TypeError(f"`identify` returns a Principal or None, not {type(principal).__name__}")
-        timer = _end_at_expiry(visit, principal) if principal else None
-        try:
-            await endpoint(visit, worker, IdentifiedCaller(visit.scope, principal, challenge))
-        finally:
-            if timer:
-                timer.cancel()
-
-    return serve
+async def serve_principal(
+    identify: Identify, challenge: Challenge | None, endpoint: Endpoint, visit: Visit, worker: Worker
+) -> None:
+    found = identify(ASGIConnection(visit.scope))
+    principal = await found if inspect.isawaitable(found) else found
+    if not isinstance(principal, Principal | None):
+        raise TypeError(f"`identify` returns a Principal or None, not {type(principal).__name__}")
+    timer = _end_at_expiry(visit, principal) if principal else None
+    try:
+        await endpoint(visit, worker, IdentifiedCaller(visit.scope, principal, challenge))
+    finally:
+        if timer:
+            timer.cancel()
 
 
 def _end_at_expiry(visit: Visit, principal: Principal) -> asyncio.TimerHandle | None:
@@ -81,6 +76,6 @@ def _end_at_expiry(visit: Visit, principal: Principal) -> asyncio.TimerHandle | 
         visit.wake()
 
     expiry = principal.claims.get("exp")
-    if isinstance(expiry, int | float) and (visit.scope.get("method") == "GET" or visit.header(_METHOD) == LISTEN):
+    if isinstance(expiry, int | float) and (visit.scope.get("method") == "GET" or visit.header(METHOD) == LISTEN):
         return asyncio.get_running_loop().call_later(expiry - time.time(), end)
     return None

@@ -8,7 +8,7 @@ from duplex_mcp.server.features.catalog import Catalog
 from duplex_mcp_types.matrix import STATELESS_REVISIONS, find_method
 
 PROTOCOL_VERSION = headers.PROTOCOL_VERSION.lower().encode()
-_METHOD = headers.METHOD.lower().encode()
+METHOD = headers.METHOD.lower().encode()
 _NAME = headers.NAME.lower().encode()
 
 
@@ -19,7 +19,7 @@ def check_mirrored_headers(visit: Visit, request: Request, revision: str, catalo
         )
     if revision not in STATELESS_REVISIONS:
         return  # the dispatcher refuses it, with the revisions that we have
-    if (sent := visit.header(_METHOD)) != request.method:
+    if (sent := visit.header(METHOD)) != request.method:
         raise headers.mismatch(
             f"the {headers.METHOD} header says {sent!r:.200} and the body says {request.method!r:.200}"
         )

@@ -24,7 +24,7 @@ def admit_pages(app: ASGIApp, *, origins: Origins, methods: Collection[str], lim
         try:
             origins.check(origin)
         except Refusal as refusal:
-            return await visit.respond(refusal.status, refusal.body)
+            return await visit.refuse(refusal)
         cast(dict[str, Any], scope)[ADMITTED] = True
         if scope["litestar_app"].cors_config:
             return await app(scope, receive, send)

@@ -19,11 +19,11 @@ from duplex_mcp.litestar import http_sse, streamable
 from duplex_mcp.litestar.bearer import BearerAuth, Challenge
 from duplex_mcp.litestar.cors import CORSWithMCP
 from duplex_mcp.litestar.dependencies import Dependencies
-from duplex_mcp.litestar.identity import Identify, identified, token_check, token_holder
+from duplex_mcp.litestar.identity import Identify, serve_principal, token_check, token_holder
 from duplex_mcp.litestar.metadata import metadata_url, publish_metadata
 from duplex_mcp.litestar.origins import Origins
 from duplex_mcp.litestar.route_tools import add_route_tools
-from duplex_mcp.litestar.routes import Endpoint, route
+from duplex_mcp.litestar.routes import route
 from duplex_mcp.litestar.service import Service
 from duplex_mcp.server.notifier import Notifier
 from duplex_mcp.server.server import Server, core_of
@@ -69,19 +69,14 @@ class MCPPlugin(InitPlugin):
         self._service = Service(core_of(server), lambda: add_route_tools(server, self._app))
         origins = Origins(allowed_origins)
         challenge = Challenge(auth, metadata_url(auth.resource, self._entry_paths)) if auth else None
-        who = token_holder if auth else identify
-
-        def serving(**endpoints: Endpoint) -> dict[str, Endpoint]:
-            return {method: identified(end, who, challenge) if who else end for method, end in endpoints.items()}
-
-        add = partial(route, service=self._service, origins=origins)
+        identify = token_holder if auth else identify
+        as_principal = partial(serve_principal, identify, challenge) if identify else None
+        add = partial(route, service=self._service, origins=origins, as_principal=as_principal)
         listen = partial(http_sse.listen, sse_path=sse_path.rstrip("/"), message_path=message_path)
         routes = [
-            add(
-                path, serving(POST=streamable.post, GET=streamable.get, DELETE=streamable.delete), on_joining=self._join
-            ),
-            add(sse_path, serving(GET=listen)),
-            add(message_path, serving(POST=http_sse.post)),
+            add(path, streamable.ENDPOINTS, on_joining=self._join),
+            add(sse_path, {"GET": listen}),
+            add(message_path, {"POST": http_sse.post}),
         ]
         middleware = [token_check(challenge, self._service.limits)] if challenge else []
         self.router = Router("/", route_handlers=routes, guards=list(guards), middleware=middleware)

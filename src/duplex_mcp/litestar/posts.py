@@ -11,7 +11,8 @@ from duplex_mcp.litestar.refusal import RETRY_AFTER, Headers, status_of_response
 from duplex_mcp.litestar.streams import POLLING_SINCE, opening_frame, pump
 from duplex_mcp.litestar.visit import Visit
 from duplex_mcp.protocol import sse
-from duplex_mcp.protocol.errors import LIMIT_EXCEEDED, MCPError
+from duplex_mcp.protocol.errors import LIMIT_EXCEEDED, UNAVAILABLE, MCPError, error_from_wire
+from duplex_mcp.protocol.jsonrpc import load
 from duplex_mcp.server.exchange import Reply
 from duplex_mcp.server.intake import Incoming
 from duplex_mcp.server.replies import StreamReply, local_log
@@ -37,20 +38,22 @@ class Post(Reply, ABC):
     @abstractmethod
     async def _write_stream(self) -> None: ...
 
-    async def serve(self, headers_if_fine: Headers = ()) -> None:
+    async def serve(self, new_session: Headers = ()) -> None:
+        """`new_session` names the session that an `initialize` makes, should it succeed."""
         visit = self._visit
         await asyncio.sleep(0)  # most calls end in their first step, and need no watching for a disconnect
         while not visit.gone:
-            if await self._has_stream(wanted=visit.needs_keep_alive and not self.done and not headers_if_fine):
+            if await self._has_stream(wanted=visit.needs_keep_alive and not self.done and not new_session):
                 await self._write_stream()
                 return
             if self.done:
                 break
             await visit.wait()
         if self.response is not None:
-            has_no_room = headers_if_fine and self.error_code == LIMIT_EXCEEDED  # for another session
-            status = 503 if has_no_room else status_of_response(self.error_code)
-            headers = headers_if_fine if self.error_code is None else [RETRY_AFTER] if status == 503 else ()
+            if new_session and self.error_code in (LIMIT_EXCEEDED, UNAVAILABLE):  # a refusal, so safe to send again
+                raise error_from_wire(load(self.response)["error"])
+            status = status_of_response(self.error_code)
+            headers = new_session if self.error_code is None else [RETRY_AFTER] if status == 503 else ()
             await visit.respond(status, self.response, headers)
         elif not visit.gone:  # cancelled: an empty stream is the one response that carries no message
             await visit.start_stream(sse.KEEP_ALIVE)

@@ -43,12 +43,13 @@ class Refusal(Exception):
 
     @classmethod
     def of(cls, error: MCPError, id: RequestId | None = None) -> "Refusal":
+        data = error.data if isinstance(error.data, dict) else {}  # a user's middleware may have raised it
         if error.code == errors.LIMIT_EXCEEDED:
-            status = _STATUS_BY_LIMIT.get(error.data["limit"], 503)
+            status = _STATUS_BY_LIMIT.get(data.get("limit", ""), 503)
         else:
             status = _STATUS_BY_CODE.get(error.code, 400)
         if status == 503:
-            error = MCPError(error.code, error.message, {**(error.data or {}), "retryable": True})
+            error = MCPError(error.code, error.message, {**data, "retryable": True})
         headers = error.headers if isinstance(error, ScopeError) else ()
         return cls(status, error, id=error.id if isinstance(error, EnvelopeError) else id, headers=headers)
 

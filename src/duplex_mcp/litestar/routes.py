@@ -28,10 +28,12 @@ def route(
     endpoints: Mapping[str, Endpoint],
     service: Service,
     origins: Origins,
+    as_principal: Callable[[Endpoint, Visit, Worker], Awaitable[None]] | None,
     on_joining: Callable[[ASGIRouteHandler], None] | None = None,
 ) -> ASGIRouteHandler:
     """Closures, because Litestar deep-copies routers, and with them the object of a bound method.
 
+    `as_principal` runs an endpoint for the caller that it identifies, where the plugin has `auth` or `identify`.
     `on_joining` gets the copy that an application ends up with, whether by the plugin or under a Router.
     """
     admit = partial(admit_pages, origins=origins, methods=endpoints, limits=service.limits)
@@ -59,10 +61,12 @@ def route(
                 raise Refusal(
                     405, f"{method} is not served here: use {allowed}", headers=[(b"allow", allowed.encode())]
                 )
-            await endpoints[method](visit, await service.worker(), HTTPCaller(visit.scope))
+            if as_principal:
+                await as_principal(endpoints[method], visit, await service.worker())
+            else:
+                await endpoints[method](visit, await service.worker(), HTTPCaller(visit.scope))
         except (Refusal, MCPError) as raised:
-            refusal = raised if isinstance(raised, Refusal) else Refusal.of(raised)
-            await visit.respond(refusal.status, refusal.body, refusal.headers)
+            await visit.refuse(raised)
 
     @Handler(path, copy_scope=False)
     async def mcp(scope: Scope, receive: Receive, send: Send) -> None:
@@ -80,10 +84,8 @@ def route(
             if not visit.stalled or (task := asyncio.current_task()) is None or task.uncancel():
                 raise
             if not visit.responding:
-                refusal = Refusal(
-                    408, f"The body took longer than the limit read_timeout ({visit.limits.read_timeout})"
-                )
-                await visit.respond(refusal.status, refusal.body, [(b"connection", b"close")])
+                problem = f"The body took longer than the limit read_timeout ({visit.limits.read_timeout})"
+                await visit.refuse(Refusal(408, problem, headers=[(b"connection", b"close")]))
         finally:
             visit.end()
             service.visits.remove(visit)

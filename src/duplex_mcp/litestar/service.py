@@ -109,7 +109,7 @@ class Service:
         while self.visits and asyncio.get_running_loop().time() < deadline:
             await asyncio.sleep(0.01)
         for visit in self.visits:
-            if visit.blocked_for is not None:
+            if visit.seconds_left is not None:
                 visit.give_up()
         if worker and not worker.backend.shared:
             with suppress(MCPError):

@@ -4,6 +4,7 @@ from duplex_mcp.backends.base import SESSION_STREAM, SessionRecord
 from duplex_mcp.litestar.mirrored_headers import PROTOCOL_VERSION, check_mirrored_headers
 from duplex_mcp.litestar.posts import SessionPost, StatelessPost
 from duplex_mcp.litestar.refusal import Refusal
+from duplex_mcp.litestar.routes import Endpoint
 from duplex_mcp.litestar.streams import opening_frame, pump
 from duplex_mcp.litestar.visit import Visit
 from duplex_mcp.protocol import headers, sse
@@ -88,6 +89,9 @@ async def get(visit: Visit, worker: Worker, caller: Caller) -> None:
 async def delete(visit: Visit, worker: Worker, caller: Caller) -> None:
     await worker.close_session((await _session_of(visit, worker, caller)).id)
     await visit.respond(200)
+
+
+ENDPOINTS: dict[str, Endpoint] = {"POST": post, "GET": get, "DELETE": delete}
 
 
 async def _session_of(visit: Visit, worker: Worker, caller: Caller, posted: Incoming | None = None) -> SessionRecord:

@@ -11,7 +11,7 @@ from duplex_mcp.limits import Limits
 from duplex_mcp.litestar.refusal import Headers, Refusal
 from duplex_mcp.litestar.stalled import abort_connection
 from duplex_mcp.protocol import sse
-from duplex_mcp.protocol.errors import limit_exceeded
+from duplex_mcp.protocol.errors import MCPError, limit_exceeded
 
 logger = logging.getLogger("duplex_mcp")
 
@@ -37,13 +37,13 @@ class Visit:
         "_task",
         "_waiter",
         "_watcher",
-        "blocked_for",
         "closing",
         "gone",
         "limits",
         "quiet_for",
         "responding",
         "scope",
+        "seconds_left",
         "stalled",
     )
 
@@ -59,7 +59,7 @@ class Visit:
         self._watcher: asyncio.Task[None] | None = None
         self._waiter: asyncio.Future[None] | None = None
         self._news = False
-        self.blocked_for: float | None = None  # seconds left for the read or write under way
+        self.seconds_left: float | None = None  # for the read or write under way, if any
         self.quiet_for = 0.0
         self.responding = False
         self.stalled = False
@@ -85,7 +85,7 @@ class Visit:
         received = 0
         while max(size, received) <= limit:
             if not chunks:
-                self.blocked_for = self.limits.read_timeout
+                self.seconds_left = self.limits.read_timeout
             message: Any = await self._receive()
             if message["type"] == "http.disconnect":
                 self.gone = True
@@ -93,7 +93,7 @@ class Visit:
             chunks.append(message.get("body", b""))
             received += len(chunks[-1])
             if received <= limit and not message.get("more_body"):
-                self.blocked_for = None
+                self.seconds_left = None
                 return b"".join(chunks)
         raise Refusal.of(limit_exceeded("body_bytes", limit))
 
@@ -102,26 +102,30 @@ class Visit:
         if body:
             all_headers.append(_JSON)
         self.responding = True
-        self.blocked_for = self.limits.write_timeout
+        self.seconds_left = self.limits.write_timeout
         await self._send({"type": "http.response.start", "status": status, "headers": all_headers})
         await self.write(body, last=True)
 
-    async def start_stream(self, first_chunk: bytes, headers: Headers = ()) -> None:
+    async def refuse(self, reason: Refusal | MCPError) -> None:
+        refusal = reason if isinstance(reason, Refusal) else Refusal.of(reason)
+        await self.respond(refusal.status, refusal.body, refusal.headers)
+
+    async def start_stream(self, first_chunk: bytes) -> None:
         """Compression holds the headers back until there is a chunk, so a stream starts with one."""
         self.responding = True
-        self.blocked_for = self.limits.write_timeout
-        await self._send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS, *headers]})
+        self.seconds_left = self.limits.write_timeout
+        await self._send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]})
         await self.write(first_chunk)
 
     async def write(self, data: bytes, *, last: bool = False) -> None:
         start = 0
         while True:
             chunk, start = data[start : start + CHUNK_BYTES], start + CHUNK_BYTES
-            self.blocked_for = self.limits.write_timeout
+            self.seconds_left = self.limits.write_timeout
             await self._send({"type": "http.response.body", "body": chunk, "more_body": not last or start < len(data)})
             if start >= len(data):
                 break
-        self.blocked_for, self.quiet_for = None, 0.0
+        self.seconds_left, self.quiet_for = None, 0.0
 
     # Waiting
 
@@ -159,11 +163,11 @@ class Visit:
 
     def tick(self, seconds: float) -> None:
         self.quiet_for += seconds
-        if self.blocked_for is None:
+        if self.seconds_left is None:
             if self.needs_keep_alive:
                 self.wake()
-        elif self.blocked_for > 0:
-            self.blocked_for -= seconds
+        elif self.seconds_left > 0:
+            self.seconds_left -= seconds
         else:
             self.give_up()
 

@@ -107,11 +107,11 @@ class Tasks:
         self._worker.spawn(self._tell(mail["id"], mail["answers"]))
 
     async def _read(self, ctx: Context, task_id: str) -> JSONObject:
-        call, backend, holder = call_of(ctx), self._worker.backend, worker_named_in(task_id[:100])
+        call, backend, holder = call_of(ctx), self._worker.backend, worker_named_in(task_id)
         self.require_extension(call)
         # Asked first: a worker that leaves in good order has saved its tasks by then.
         is_held = holder == self._worker.id or (holder is not None and await backend.is_alive(holder))
-        stored = await backend.get(record_key(task_id)) if holder and len(task_id) < 100 else None
+        stored = await backend.get(record_key(task_id)) if holder else None
         record: JSONObject | None = load(stored) if stored else None
         if record and (version := record.get("version")) != RECORD_VERSION:
             raise MCPError(

@@ -6,14 +6,13 @@ import secrets
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import asdict
-from urllib.parse import unquote
 
 from duplex_mcp.backends.base import SESSION_STREAM, Backend, Broadcast, Event, Kind, Mail, Reader, SessionRecord, Wake
 from duplex_mcp.backends.buffer import Unsent, overflow, shed, warn_of_drops
 from duplex_mcp.backends.outage import ride_out
 from duplex_mcp.backends.redis.link import Address, UnavailableError
 from duplex_mcp.backends.redis.reader import RedisReader
-from duplex_mcp.backends.redis.store import CHUNK, HEARTBEAT, REFUSED, Store, digest, escape, milliseconds
+from duplex_mcp.backends.redis.store import CHUNK, HEARTBEAT, REFUSED, Store, digest, escape, milliseconds, unescape
 from duplex_mcp.backends.redis.worker import Worker
 from duplex_mcp.limits import MIB, Limits
 from duplex_mcp.protocol.errors import UNAVAILABLE, MCPError, limit_exceeded
@@ -195,7 +194,7 @@ class RedisBackend(Backend):
                 after, ids = await self._store.run("publish", after, count, uri, levels, broadcast.kind.value, *data)
                 overfull += ids
             for session in overfull:  # last, so that the sessions which keep up do not wait for it
-                await self._shed(unquote(session, errors="surrogatepass"), SESSION_STREAM)
+                await self._shed(unescape(session), SESSION_STREAM)
 
     async def promise(self, session: str, stream: str, call: str, stand_in: bytes) -> None:
         promise = (session, stream, call)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from importlib.resources import files
 from itertools import count
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from redis.exceptions import NoScriptError
 
@@ -38,6 +38,10 @@ _SCRIPT_ID = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 def escape(text: str) -> str:
     """Any text as one part of a key: it holds no separator, and no other text gives the same."""
     return quote(text, safe="", errors="surrogatepass")
+
+
+def unescape(part: bytes) -> str:
+    return unquote(part, errors="surrogatepass")
 
 
 def digest(text: str) -> str:

@@ -6,12 +6,11 @@ import logging
 import secrets
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from urllib.parse import unquote
 
 from duplex_mcp.backends.base import Mail, closed_mail, rejoined_mail
 from duplex_mcp.backends.outage import RETRY_PAUSE
 from duplex_mcp.backends.redis.link import Argument, UnavailableError
-from duplex_mcp.backends.redis.store import HEARTBEAT, REFUSED, Store, escape
+from duplex_mcp.backends.redis.store import HEARTBEAT, REFUSED, Store, escape, unescape
 from duplex_mcp.limits import MIB
 
 logger = logging.getLogger("duplex_mcp")
@@ -104,7 +103,7 @@ class Worker:
                     self._store.wake(body.split())
                 elif kind == b"closed":
                     for session in body.split():
-                        self._on_mail(closed_mail(unquote(session, errors="surrogatepass")))
+                        self._on_mail(closed_mail(unescape(session)))
                 else:
                     self._on_mail(json.loads(body))
             except Exception:
