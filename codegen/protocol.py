@@ -37,7 +37,6 @@ class Method:
     params: str
     result: str | None
     takes_input: bool
-    cacheable: bool
     summary: str
     gates: list[Gate]
     capability_owner: str
@@ -173,7 +172,6 @@ def _method(protocol: Protocol, message: str, sent: dict[str, Any], entry: dict[
             params=params,
             result=result,
             takes_input="requestState" in protocol.fields(params),
-            cacheable=result is not None and "cacheScope" in protocol.fields(result),
             summary=summary,
             gates=gates,
             **entry,

@@ -59,7 +59,7 @@ def _typed(protocol: Protocol, method: Method, sender: str) -> TypedMethod:
 
     def parameters(keys: list[str], required: list[str]) -> list[Parameter]:
         rest = sorted(set(keys) - hidden - set(positional), key=lambda key: (key not in required, key == "_meta", key))
-        return [parameter(key, key in required) for key in [*positional, *rest]]
+        return [parameter(key, key in required) for key in [*positional, *rest] if key in keys]
 
     def parameter(key: str, is_required: bool) -> Parameter:
         name, type_ = field_name(key), parameter_type(fields[key])

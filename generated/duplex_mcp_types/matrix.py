@@ -160,7 +160,6 @@ METHODS: Mapping[str, Method] = {
         params=RequestParams,
         result=DiscoverResult,
         from_client=frozenset({"2026-07-28"}),
-        cacheable=True,
     ),
     "ping": Method(
         name="ping",
@@ -211,7 +210,6 @@ METHODS: Mapping[str, Method] = {
         from_client=frozenset(REVISIONS),
         capability="tools",
         capability_owner="receiver",
-        cacheable=True,
     ),
     "tools/call": Method(
         name="tools/call",
@@ -244,7 +242,6 @@ METHODS: Mapping[str, Method] = {
         from_client=frozenset(REVISIONS),
         capability="resources",
         capability_owner="receiver",
-        cacheable=True,
     ),
     "resources/templates/list": Method(
         name="resources/templates/list",
@@ -255,7 +252,6 @@ METHODS: Mapping[str, Method] = {
         from_client=frozenset(REVISIONS),
         capability="resources",
         capability_owner="receiver",
-        cacheable=True,
     ),
     "resources/read": Method(
         name="resources/read",
@@ -267,7 +263,6 @@ METHODS: Mapping[str, Method] = {
         capability="resources",
         capability_owner="receiver",
         takes_input=True,
-        cacheable=True,
         name_param="uri",
     ),
     "resources/subscribe": Method(
@@ -319,7 +314,6 @@ METHODS: Mapping[str, Method] = {
         from_client=frozenset(REVISIONS),
         capability="prompts",
         capability_owner="receiver",
-        cacheable=True,
     ),
     "prompts/get": Method(
         name="prompts/get",

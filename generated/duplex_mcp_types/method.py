@@ -71,8 +71,6 @@ class Method:
     gates: tuple[Gate, ...] = ()
     takes_input: bool = False
     """Its answer may be `input_required`."""
-    cacheable: bool = False
-    """Its result has `ttlMs` and `cacheScope`."""
     name_param: str | None = None
     """The param that the `Mcp-Name` header mirrors."""
     listen_filter: str | None = None

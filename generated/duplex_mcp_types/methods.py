@@ -577,8 +577,8 @@ class SessionMethods(ABC):
     async def elicit(
         self,
         message: str,
-        *,
         requested_schema: RequestedSchema | Mapping[str, Any],
+        *,
         meta: RequestMetaObject | Mapping[str, Any] | None = None,
         timeout: float | None = None,
         key: str | None = None,
@@ -599,9 +599,9 @@ class SessionMethods(ABC):
     async def elicit(
         self,
         message: str,
+        requested_schema: RequestedSchema | Mapping[str, Any] | None = None,
         *,
         elicitation_id: str | None = None,
-        requested_schema: RequestedSchema | Mapping[str, Any] | None = None,
         url: str | None = None,
         meta: RequestMetaObject | Mapping[str, Any] | None = None,
         timeout: float | None = None,
@@ -618,10 +618,10 @@ class SessionMethods(ABC):
         params: dict[str, Any] = {"message": message}
         if url is not None:
             params |= {"mode": "url"}
-        if elicitation_id is not None:
-            params["elicitationId"] = elicitation_id
         if requested_schema is not None:
             params["requestedSchema"] = to_wire(requested_schema)
+        if elicitation_id is not None:
+            params["elicitationId"] = elicitation_id
         if url is not None:
             params["url"] = url
         if meta is not None:

@@ -28,9 +28,6 @@ def test_the_matrix():
     assert METHODS["ping"].from_client == METHODS["ping"].from_server == set(SESSION_REVISIONS)
     takes_input = {name: method.name_param for name, method in METHODS.items() if method.takes_input}
     assert takes_input == {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
-    assert {method.python_name for method in METHODS.values() if method.cacheable} == {
-        *("discover", "list_tools", "list_prompts", "list_resources", "list_resource_templates", "read_resource")
-    }
 
 
 def test_the_typed_methods_of_each_side():
