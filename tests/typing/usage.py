@@ -42,6 +42,7 @@ async def bare(count: int, ctx: Context[Pool]) -> str:
     assert_type(await ctx.sample("Hello", max_tokens=5), CreateMessageResult)
     assert_type(await ctx.list_roots(), list[Root])
     assert_type(await ctx.session.request("acme/x", None, Target), Target)
+    assert_type(await ctx.session.request("acme/x", None, dict[str, int]), dict[str, int])
     assert_type(await ctx.once("size", lambda: ctx.state.size), int)
     await ctx.log("info", {"any": "data"})
     await ctx.log(LoggingLevel.ERROR, "text")

@@ -7,6 +7,7 @@ import secrets
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from functools import partial
 from typing import Any, Generic, Literal, cast, overload
+from urllib.parse import urlsplit
 
 from pydantic import BaseModel
 from typing_extensions import TypeVar
@@ -15,9 +16,10 @@ from duplex_mcp.protocol.jsonrpc import JSONObject, RequestId
 from duplex_mcp.server.call import Call
 from duplex_mcp.server.caller import Principal
 from duplex_mcp.server.exchange import LOG, PROGRESS
-from duplex_mcp.server.forms import Accepted, Declined, Form, FormValues, questionnaire
+from duplex_mcp.server.forms import Accepted, Declined, Form, FormValues
 from duplex_mcp.server.links.replay import ReplayLink
 from duplex_mcp.server.notifier import Notifier, log_params, progress_params
+from duplex_mcp.server.questionnaire import questionnaire
 from duplex_mcp.server.session import Session
 from duplex_mcp.server.signature import annotations_of
 from duplex_mcp_types import (
@@ -152,6 +154,8 @@ class Context(Generic[State]):
         timeout: float | None = None,
     ) -> Accepted[None] | Declined:
         """Ask the user to open a page, for what must not pass through the client. Acceptance is only consent."""
+        if not urlsplit(url := str(url)).scheme:
+            raise ValueError(f"elicit_url(message, url) needs an absolute URL, not {url!r:.100}")
         params = {
             "mode": "url",
             "message": message,
@@ -163,7 +167,7 @@ class Context(Generic[State]):
 
     async def sample(
         self,
-        messages: str | Sequence[str | SamplingMessage],
+        messages: str | SamplingMessage | Sequence[str | SamplingMessage],
         *,
         max_tokens: int = 1024,
         system_prompt: str | None = None,
@@ -177,14 +181,12 @@ class Context(Generic[State]):
         timeout: float | None = None,
     ) -> CreateMessageResult:
         """Ask the client's model for a message. A string is a message from the user."""
+        several = [messages] if isinstance(messages, str | SamplingMessage | Mapping) else messages
         return await self.session.create_message(
-            [
-                SamplingMessage(role="user", content=TextContent(text=message)) if isinstance(message, str) else message
-                for message in ([messages] if isinstance(messages, str) else messages)
-            ],
+            [_sampling_message(message) for message in several],
             max_tokens=max_tokens,
             system_prompt=system_prompt,
-            model_preferences=model_preferences,
+            model_preferences=model_preferences and ModelPreferences.model_validate(model_preferences),
             temperature=temperature,
             stop_sequences=stop_sequences,
             include_context=include_context,
@@ -245,6 +247,15 @@ class Context(Generic[State]):
             coroutine.close()
             raise RuntimeError("from_thread would block the event loop here: use await")
         return self._call.worker.threads.wait_for(coroutine)
+
+
+def _sampling_message(message: object) -> SamplingMessage:
+    """Checked here, or the mistake would show only as the client's refusal."""
+    if isinstance(message, str):
+        message = {"role": "user", "content": message}
+    if isinstance(message, Mapping) and isinstance(message.get("content"), str):
+        message = {**message, "content": TextContent(text=message["content"])}
+    return SamplingMessage.model_validate(message)
 
 
 def call_of(ctx: Context) -> Call:

@@ -1,19 +1,15 @@
-"""Elicitation forms, from a pydantic model or built at run time, and their answers."""
+"""Elicitation forms that are built at run time, and a user's answer to any form."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime
-from functools import lru_cache
 from typing import Annotated, Any, Generic, Literal, NotRequired, Self, TypeAlias, TypeVar, Unpack
 
-from pydantic import AfterValidator, AnyUrl, BaseModel, Field, TypeAdapter, ValidationError
-from pydantic_core import to_json
+from pydantic import AfterValidator, AnyUrl, Field, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
-from duplex_mcp.protocol.errors import INVALID_PARAMS, MCPError
 from duplex_mcp.protocol.jsonrpc import JSONObject
-from duplex_mcp.server.json_schema import input_schema
-from duplex_mcp.server.problems import describe_problems
+from duplex_mcp.server.features.options import checked_options
 
 T = TypeVar("T")
 
@@ -118,6 +114,14 @@ class Form:
     def _add(self, name: str, annotation: Any, schema: JSONObject, default: object, options: FieldOptions) -> Self:
         if name in self._properties:
             raise ValueError(f"The form already has a field {name!r}")
+        options = checked_options(options, FieldOptions)
+        if default is not None:
+            try:
+                TypeAdapter(annotation).validate_python(default)
+            except ValidationError as error:
+                raise ValueError(
+                    f"The default of form field {name!r} does not fit: {error.errors()[0]['msg']}"
+                ) from None
         schema |= {"title": options.get("title"), "description": options.get("description"), "default": default}
         self._properties[name] = {key: value for key, value in schema.items() if value is not None}
         if options.get("required", default is None):
@@ -152,82 +156,3 @@ def _enum(values: Sequence[str] | Mapping[str, str], titled_keyword: str) -> JSO
     if isinstance(values, Mapping):
         return {titled_keyword: [{"const": value, "title": title} for value, title in values.items()]}
     return {"type": "string", "enum": list(values)}
-
-
-class Questionnaire:
-    """A form as it is sent, with the means to check its answer."""
-
-    def __init__(self, adapter: TypeAdapter[Any], properties: JSONObject, required: Sequence[str]) -> None:
-        self._adapter = adapter
-        self.schema: JSONObject = {"type": "object", "properties": properties, "required": list(required)}
-
-    def read(self, content: JSONObject | None) -> Any:
-        given = {name: value for name, value in (content or {}).items() if value is not None}
-        try:
-            return self._adapter.validate_json(to_json(given))
-        except ValidationError as error:
-            raise MCPError(INVALID_PARAMS, f"The answer does not fit the form:\n{describe_problems(error)}") from None
-
-
-def questionnaire(form: type[BaseModel] | Form) -> Questionnaire:
-    if isinstance(form, Form):
-        answer = TypedDict("Answer", form._types)  # type: ignore[misc]
-        return Questionnaire(TypeAdapter(answer), dict(form._properties), form._required)
-    if not (isinstance(form, type) and issubclass(form, BaseModel)):
-        raise TypeError(f"A form is a pydantic model class or a Form, not {form!r}")
-    return _from_model(form)
-
-
-@lru_cache(maxsize=256)
-def _from_model(model: type[BaseModel]) -> Questionnaire:
-    adapter = TypeAdapter(model)
-    schema = input_schema(adapter)
-    properties, required = {}, list(schema.get("required", ()))
-    for name, field in schema.get("properties", {}).items():
-        properties[name] = _primitive(field)
-        if properties[name] is None:
-            raise TypeError(
-                f"Field {name!r} of {model.__name__} cannot be asked in a form, which is flat: "
-                "a field is a string, number or boolean, or one or several of a set of strings"
-            )
-    return Questionnaire(adapter, properties, required)
-
-
-_COMMON_KEYWORDS = ("type", "title", "description", "default")
-_KEYWORDS = {
-    "string": ("minLength", "maxLength", "enum", "oneOf", "enumNames"),
-    "integer": ("minimum", "maximum"),
-    "number": ("minimum", "maximum"),
-    "boolean": (),
-    "array": ("minItems", "maxItems"),
-}
-
-
-def _primitive(field: JSONObject) -> JSONObject | None:
-    """The field in the protocol's small vocabulary, or None. What that cannot say is still checked in the answer."""
-    if options := [option for option in field.get("anyOf", ()) if option.get("type") != "null"]:
-        types = {option.get("type") for option in options}
-        if len(options) == 1 or types in ({"integer", "number"}, {"number", "string"}):  # the last is a Decimal
-            field = min(options, key=lambda option: option.get("type") != "number") | field
-    if "const" in field:
-        field = {**field, "enum": [field["const"]]}
-    kind = field.get("type")
-    if kind not in _KEYWORDS or ("enum" in field and kind in ("integer", "number")):
-        return None
-    primitive = {key: field[key] for key in (*_COMMON_KEYWORDS, *_KEYWORDS[kind]) if key in field}
-    if kind == "string" and field.get("format") in ("email", "uri", "date", "date-time"):
-        primitive["format"] = field["format"]
-    elif kind in ("integer", "number"):
-        step = 1 if kind == "integer" else 0
-        if "exclusiveMinimum" in field:
-            primitive["minimum"] = field["exclusiveMinimum"] + step
-        if "exclusiveMaximum" in field:
-            primitive["maximum"] = field["exclusiveMaximum"] - step
-        if isinstance(primitive.get("default"), str):
-            primitive["default"] = float(primitive["default"])
-    elif kind == "array":
-        item = _primitive(field.get("items", {}))
-        if item is None or "enum" not in item:
-            return None
-        primitive["items"] = {"type": "string", "enum": item["enum"]}
-    return primitive

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Sequence
 from functools import partial
+from itertools import product
 from typing import TYPE_CHECKING
 
 import duplex_mcp_types as types
@@ -11,6 +12,7 @@ from duplex_mcp.protocol.errors import INVALID_PARAMS, MCPError, ResourceNotFoun
 from duplex_mcp.protocol.jsonrpc import JSONObject
 from duplex_mcp.protocol.uris import normal_uri
 from duplex_mcp.server.context import Context, call_of
+from duplex_mcp.server.features.completer import completer_key
 from duplex_mcp.server.features.function import InvalidArgumentsError
 from duplex_mcp.server.features.options import cache_hints
 from duplex_mcp_types.matrix import REVISIONS
@@ -90,13 +92,8 @@ class Handlers:
         if not known:
             raise MCPError(INVALID_PARAMS, f"Nothing to complete: there is no prompt or resource template {ref!r:.200}")
         name, arguments = params.argument.name, (params.context and params.context.arguments) or {}
-        for key in (
-            completer_key(ref, name),
-            completer_key(ref, None),
-            completer_key(None, name),
-            completer_key(None, None),
-        ):
-            if completer := self._catalog.completers.get(key):
+        for scope in product((ref, None), (name, None)):  # the most specific first
+            if completer := self._catalog.completers.get(completer_key(*scope)):
                 found = await completer.complete(
                     ctx, ref=ref, argument=name, value=params.argument.value, arguments=arguments
                 )
@@ -152,10 +149,6 @@ class Handlers:
         value = await function(ctx, arguments)
         result = {} if value is None else types.to_wire(value)
         return result if isinstance(result, dict) else {"result": result}
-
-
-def completer_key(ref: str | None, argument: str | None) -> str:
-    return f"{ref or '*'} {argument or '*'}"
 
 
 def _session(ctx: Context) -> str:

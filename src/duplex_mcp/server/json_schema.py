@@ -1,9 +1,10 @@
 """JSON schemas in the plain shape that hosts and models read best."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import PydanticUserError, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
 from duplex_mcp.protocol.jsonrpc import JSONObject
@@ -19,6 +20,15 @@ class _Plain(GenerateJsonSchema):
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False  # a title made from the field's name only costs tokens
+
+
+@contextmanager
+def json_types_only(subject: str) -> Iterator[None]:
+    """Only pydantic's first sentence is kept: the rest advises settings that would not help here."""
+    try:
+        yield
+    except PydanticUserError as error:
+        raise TypeError(f"{subject} a type that JSON cannot carry: {error.message.partition('. ')[0]}") from None
 
 
 def input_schema(adapter: TypeAdapter[Any]) -> JSONObject:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
@@ -79,8 +79,7 @@ class Notifier:
             elif holder := worker_named_in(str(token)):
                 await core.backend.send(holder, {"type": "progress", "key": token, "params": params})
 
-        await (worker.on_loop(deliver) if worker else deliver())
-        await asyncio.sleep(0)
+        await self._deliver(deliver)
 
     async def _publish(self, method: str, params: JSONObject | list[Any]) -> None:
         backend, known = self._core.backend, METHODS.get(method)
@@ -99,6 +98,9 @@ class Notifier:
             if known and known.listen_filter:
                 await backend.send(None, {"type": "change", "method": method, "uri": uri})
 
+        await self._deliver(deliver)
+
+    async def _deliver(self, deliver: Callable[[], Coroutine[Any, Any, None]]) -> None:
         worker = self._core.worker
         await (worker.on_loop(deliver) if worker else deliver())
         await asyncio.sleep(0)  # lets streams be written, or a loop of these would only fill their buffers
@@ -121,7 +123,10 @@ def _owner(token: str | int, calls: list[Call]) -> Call | None:
 
 def log_params(level: LoggingLevel | LoggingLevelName, data: object, logger: str | None) -> JSONObject:
     data = f"{type(data).__name__}: {data}" if isinstance(data, BaseException) else to_wire(data)
-    params = {"level": LoggingLevel(level.lower()).value, "data": data}
+    try:
+        params = {"level": LoggingLevel(str(level).lower()).value, "data": data}
+    except ValueError:
+        raise ValueError(f"A log's level is one of {', '.join(LoggingLevel)}, not {level!r:.100}") from None
     return params if logger is None else {**params, "logger": logger}
 
 

@@ -1,5 +1,6 @@
 """`Server`: what an application offers, and its handles on its clients."""
 
+import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from typing import Any, TypeVar, Unpack, overload
@@ -9,14 +10,20 @@ from duplex_mcp.limits import Limits
 from duplex_mcp.protocol.uris import normal_uri
 from duplex_mcp.server.connection import Connection, connect
 from duplex_mcp.server.core import Core, Hook, Middleware
-from duplex_mcp.server.features.completer import Completer
+from duplex_mcp.server.features.completer import Completer, completer_key
 from duplex_mcp.server.features.function import Function
-from duplex_mcp.server.features.options import Cache, FeatureOptions, ResourceOptions, ToolOptions, check_options
+from duplex_mcp.server.features.options import (
+    Cache,
+    FeatureOptions,
+    ResourceOptions,
+    ToolOptions,
+    check_instance,
+    checked_options,
+)
 from duplex_mcp.server.features.prompt import Prompt
 from duplex_mcp.server.features.resource import Resource, is_template
 from duplex_mcp.server.features.shelf import Shelf
 from duplex_mcp.server.features.tool import Tool
-from duplex_mcp.server.handlers import completer_key
 from duplex_mcp.server.notifier import Notifier
 from duplex_mcp.server.session import Sessions, check_timeout
 from duplex_mcp.server.signature import local_names, name_of
@@ -57,6 +64,10 @@ class Server:
         client_request_timeout: float = 30.0,
         cache: Cache | None = None,
     ) -> None:
+        check_instance("limits", limits, Limits)
+        check_instance("cache", cache, Cache)
+        if inspect.isasyncgenfunction(lifespan):
+            raise TypeError(f"The lifespan {name_of(lifespan)} needs the decorator @contextlib.asynccontextmanager")
         self._core = Core(
             info=Implementation(name=name, version=version, title=title, icons=list(icons) or None).to_wire(),
             instructions=instructions,
@@ -91,7 +102,7 @@ class Server:
 
     def tool(self, fn: F | None = None, /, **options: Unpack[ToolOptions]) -> F | Callable[[F], F]:
         """Offer a function as a tool. Its signature and docstring make the schemas."""
-        check_options(options, ToolOptions)
+        options = checked_options(options, ToolOptions)
         if task := options.get("task"):
             if task not in (True, "required", "manual") or options.get("replay"):
                 raise ValueError('task is True, "required" or "manual", and a task cannot have replay=True')
@@ -113,7 +124,7 @@ class Server:
 
     def prompt(self, fn: F | None = None, /, **options: Unpack[FeatureOptions]) -> F | Callable[[F], F]:
         """Offer a function as a prompt. It returns a message or a list of them."""
-        check_options(options, FeatureOptions)
+        options = checked_options(options, FeatureOptions)
 
         def add(fn: F) -> F:
             name = options.get("name") or name_of(fn)
@@ -121,11 +132,11 @@ class Server:
 
         return add if fn is None else add(fn)
 
-    def resource(self, uri: str, /, **options: Unpack[ResourceOptions]) -> Callable[[F], F]:
+    def resource(self, uri: str, **options: Unpack[ResourceOptions]) -> Callable[[F], F]:
         """Offer a function as a resource, or as a template if the URI has `{variables}`, which it takes by name."""
         if not isinstance(uri, str):
             raise TypeError('A resource needs its URI: @server.resource("app://notes/{id}")')
-        check_options(options, ResourceOptions)
+        options = checked_options(options, ResourceOptions)
         return lambda fn: self._add(
             self._shelf_of(uri), normal_uri(uri), fn, lambda function: Resource(uri, function, options)
         )
@@ -143,13 +154,15 @@ class Server:
 
         The function takes what it needs of `value`, `argument`, `ref` and `arguments` (those chosen already).
         """
+        if isinstance(fn, str):
+            raise TypeError(f"Options go by keyword, as in @server.completion(ref={fn!r})")
 
         def add(fn: F) -> F:
             return self._add(self._catalog.completers, completer_key(ref, argument), fn, Completer)
 
         return add if fn is None else add(fn)
 
-    def method(self, name: str, /) -> Callable[[F], F]:
+    def method(self, name: str) -> Callable[[F], F]:
         """Serve a request or notification of your own. Its params are the function's arguments."""
         if not isinstance(name, str):
             raise TypeError('A method needs its name: @server.method("acme/reindex")')

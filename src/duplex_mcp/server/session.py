@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from duplex_mcp import telemetry
 from duplex_mcp.backends.base import SessionRecord
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from duplex_mcp.server.core import Core
     from duplex_mcp.server.worker import Worker
 
-R = TypeVar("R", bound=BaseModel)
+R = TypeVar("R")
 
 
 class _Standalone:
@@ -83,7 +83,7 @@ class Session(SessionMethods):
         *,
         timeout: float | None = None,
     ) -> R:
-        """Send any request, and read its result as `result_type`."""
+        """Send any request, and read its result as `result_type`: a model, or any type that pydantic knows."""
         return await self._request(method, to_wire(params or {}), result_type, timeout=timeout, key=None)
 
     async def notify(self, method: str, params: BaseModel | Mapping[str, object] | None = None) -> None:
@@ -109,7 +109,9 @@ class Session(SessionMethods):
             error.code = MISSING_CAPABILITY if stateless else error.code
             raise
         try:
-            return cast(R, result.from_wire(answer)) if issubclass(result, Model) else result.model_validate(answer)
+            if isinstance(result, type) and issubclass(result, Model):
+                return cast(R, result.from_wire(answer))
+            return TypeAdapter(result).validate_python(answer)
         except ValidationError as error:
             raise MCPError(
                 INVALID_PARAMS, f"The client's answer to {method} is invalid:\n{describe_problems(error)}"
@@ -157,6 +159,6 @@ def _projected(method: str, params: JSONObject, revision: str) -> JSONObject:
 
 
 def check_timeout(name: str, seconds: float) -> float:
-    if not 0 < seconds < math.inf:
+    if seconds is None or not 0 < seconds < math.inf:
         raise ValueError(f"{name} must be a positive number of seconds, not {seconds!r}")
     return seconds

@@ -11,19 +11,27 @@ from duplex_mcp_types import AudioContent, EmbeddedResource, ImageContent, Resou
 
 
 @dataclass(frozen=True, slots=True)
-class Image:
-    """An image for a tool or prompt to return, from its raw bytes."""
-
+class _Media:
     data: bytes
     mime_type: str
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.data, bytes | bytearray | memoryview):
+            raise TypeError(f"{type(self).__name__} takes raw bytes, not {type(self.data).__name__}")
+        if "/" not in self.mime_type:
+            raise ValueError(f'mime_type is a media type such as "image/png" or "audio/wav", not {self.mime_type!r}')
 
-@dataclass(frozen=True, slots=True)
-class Audio:
-    """A sound for a tool or prompt to return, from its raw bytes."""
 
-    data: bytes
-    mime_type: str
+class Image(_Media):
+    """An image for a handler to return, from its raw bytes."""
+
+    __slots__ = ()
+
+
+class Audio(_Media):
+    """A sound for a handler to return, from its raw bytes."""
+
+    __slots__ = ()
 
 
 _WIRE_BLOCKS = (TextContent, ImageContent, AudioContent, ResourceLink, EmbeddedResource)

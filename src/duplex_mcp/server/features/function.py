@@ -7,14 +7,14 @@ from contextlib import AbstractAsyncContextManager, suppress
 from types import NoneType
 from typing import Annotated, Any, NotRequired, Protocol, cast, get_origin
 
-from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError, with_config
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
 from pydantic.fields import FieldInfo
 from pydantic_core import from_json, to_json
 from typing_extensions import TypedDict
 
 from duplex_mcp.protocol.jsonrpc import JSONObject
 from duplex_mcp.server.context import Context, call_of
-from duplex_mcp.server.json_schema import input_schema
+from duplex_mcp.server.json_schema import input_schema, json_types_only
 from duplex_mcp.server.problems import describe_problems
 from duplex_mcp.server.signature import annotations_of, body_of, name_of, read_docstring, union_members
 
@@ -59,10 +59,8 @@ class Function:
 
         config = ConfigDict(extra="allow" if self.takes_any else "forbid")
         arguments: Any = TypedDict("Arguments", self.parameters)  # type: ignore[misc]
-        try:
+        with json_types_only(f"A parameter of {self.label} has"):
             self._adapter = TypeAdapter(with_config(config)(arguments))
-        except PydanticUserError as error:
-            raise TypeError(f"A parameter of {self.label} has a type that JSON cannot carry: {error}") from None
 
     def _classify(self, parameter: inspect.Parameter, annotation: Any) -> None:
         name, default = parameter.name, parameter.default
@@ -78,6 +76,10 @@ class Function:
         elif self._injector and self._injector.is_marked(annotation):
             if default is parameter.empty:
                 raise TypeError(f"{self.label} needs the dependency {name!r}, which the application does not provide")
+        elif name == "ctx" and parameter.annotation is parameter.empty:
+            self._context_names.append(name)
+        elif name == "self" and parameter.annotation is parameter.empty:
+            raise TypeError(f"{self.label} has no instance: register it bound, as in server.tool(obj.{self.label})")
         elif isinstance(default, FieldInfo) and default.is_required():
             self.parameters[name] = Annotated[annotation, default]
         elif default is parameter.empty and NoneType not in members:
@@ -97,7 +99,8 @@ class Function:
 
     @functools.cached_property
     def schema(self) -> JSONObject:
-        schema = input_schema(self._adapter)
+        with json_types_only(f"A parameter of {self.label} has"):
+            schema = input_schema(self._adapter)
         for name, description in self._documentation[1].items():
             if name in schema["properties"]:
                 schema["properties"][name].setdefault("description", description)

@@ -1,8 +1,8 @@
 """What the decorators take, and the small values that go with them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, cast
 
 from pydantic import GetJsonSchemaHandler
 from pydantic_core import CoreSchema
@@ -58,11 +58,22 @@ class ResourceOptions(FeatureOptions, total=False):
     mime_type: str
 
 
-def check_options(options: FeatureOptions, allowed: Any) -> None:
+Options = TypeVar("Options", bound=Mapping[str, object])
+
+
+def checked_options(options: Options, allowed: Any) -> Options:
+    """The options that were given. None stands for one that was left out."""
     if unknown := options.keys() - allowed.__optional_keys__:
         raise TypeError(
             f"Unknown option {min(unknown)!r}: the options are {', '.join(sorted(allowed.__optional_keys__))}"
         )
+    check_instance("cache", options.get("cache"), Cache)
+    return cast(Options, {name: value for name, value in options.items() if value is not None})
+
+
+def check_instance(name: str, value: object, kind: type) -> None:
+    if value is not None and not isinstance(value, kind):
+        raise TypeError(f"{name} must be a duplex_mcp.{kind.__name__}(...), not {value!r}")
 
 
 def describe(name: str, docstring: str | None, options: FeatureOptions, **particulars: Any) -> JSONObject:

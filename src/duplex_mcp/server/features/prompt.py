@@ -44,4 +44,6 @@ def _message(value: Any) -> JSONObject:
     if isinstance(value, dict) and value.keys() == {"role", "content"}:
         content = value["content"] if isinstance(value["content"], dict) else to_block(value["content"])
         return PromptMessage.from_wire({"role": value["role"], "content": content}).to_wire()
+    if value is None:
+        raise TypeError("A prompt returns a message or a list of them, not None")
     return {"role": "user", "content": to_block(value)}

@@ -5,7 +5,7 @@ import logging
 from types import NoneType
 from typing import Any
 
-from pydantic import BaseModel, PydanticUserError, TypeAdapter
+from pydantic import BaseModel, TypeAdapter
 from pydantic_core import from_json, to_json, to_jsonable_python
 
 from duplex_mcp.protocol.errors import MCPError, ToolError
@@ -16,7 +16,7 @@ from duplex_mcp.server.context import Context, call_of
 from duplex_mcp.server.features.content import BLOCK_TYPES, mentions, text_block, to_block
 from duplex_mcp.server.features.function import Function, InvalidArgumentsError
 from duplex_mcp.server.features.options import ToolOptions, describe
-from duplex_mcp.server.json_schema import output_schema
+from duplex_mcp.server.json_schema import json_types_only, output_schema
 from duplex_mcp.server.signature import union_members
 from duplex_mcp_types import CallToolResult, ContentBlock
 
@@ -65,11 +65,9 @@ class _Output:
     """A declared return type. Older revisions want an object, so anything else travels as {"result": ...}."""
 
     def __init__(self, function: Function) -> None:
-        try:
+        with json_types_only(f"{function.label} returns"):
             self._adapter: TypeAdapter[Any] = TypeAdapter(function.returns)
             schema = output_schema(self._adapter)
-        except PydanticUserError as error:
-            raise TypeError(f"{function.label} returns a type that JSON cannot carry: {error}") from None
         self._wrapped = schema.get("type") != "object"
         if self._wrapped:
             shared = {"$defs": schema.pop("$defs")} if "$defs" in schema else {}
