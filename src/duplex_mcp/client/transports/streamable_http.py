@@ -116,7 +116,7 @@ class StreamableHTTPTransport(Transport):
                 return
             try:
                 # A server that ended the stream in good order may be restarting. One that broke off and is gone died.
-                response, refusal = await self._get(session, parser, await_restart=not response.content.exception())
+                response, refusal = await self._get(session, parser, await_restart=response.content.is_eof())
             except ConnectionClosedError as error:
                 raise ConnectionClosedError(f"{lost}. {error}") from error
             if not _is_stream(response):
