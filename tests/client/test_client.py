@@ -304,7 +304,14 @@ async def test_closing_ends_the_lifespan_and_leaves_no_task(revision):
         (["server"], {"timeout": None}, "number of seconds"),
         (["server"], {"stderr": subprocess.PIPE}, "stderr takes a function"),
         (["server"], {"stderr": io.StringIO()}, "stderr takes a function"),
+        (["server"], {"stderr": True}, "stderr takes a function"),
+        (["server"], {"env": {"PORT": 80}}, "PORT.* must be a str, not int"),
         ("http://127.0.0.1/mcp", {"stderr": print}, "for a command"),
+        ("http://127.0.0.1/mcp", {"headers": {"X-Key": None}}, "X-Key.* must be a str"),
+        ("http://127.0.0.1/mcp", {"auth": ("user", "secret")}, "auth takes a token"),
+        ("http://127.0.0.1/mcp", {"auth": "two\nlines"}, "on one line"),
+        ("http://user:secret@127.0.0.1/mcp", {"auth": "token"}, "URL with a user name"),
+        ("http://user:secret@127.0.0.1/mcp", {"headers": {"Authorization": "Bearer t"}}, "URL with a user name"),
     ],
 )
 def test_mistakes_are_named(target, options, words):

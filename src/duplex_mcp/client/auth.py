@@ -1,10 +1,11 @@
 """How a client proves who it is to an HTTP server."""
 
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 __all__ = ["Auth"]
 
 
+@runtime_checkable
 class Auth(Protocol):
     """A source of credentials. `url` is always the URL that the client was given.
 
@@ -22,6 +23,8 @@ class Auth(Protocol):
 
 class BearerToken:
     def __init__(self, token: str) -> None:
+        if not token.strip().isprintable():
+            raise ValueError("The token must be on one line")
         self._header = f"Bearer {token.strip()}"
 
     async def authorization(self, url: str) -> str:

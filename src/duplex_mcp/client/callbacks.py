@@ -150,14 +150,13 @@ async def _elicit(callback: Callable[[Any], MaybeAwaitable[ElicitAnswer]], param
     answer = await resolve(callback(params))
     if not isinstance(answer, BaseModel | Mapping):
         raise TypeError(f"it must return an ElicitResult, a dict or a model, not {type(answer).__name__}")
-    is_form = isinstance(params, ElicitRequestFormParams)
     fields = params.requested_schema.to_wire()["properties"] if isinstance(params, ElicitRequestFormParams) else {}
     if not isinstance(answer, ElicitResult):
         given = {name: value for name, value in to_wire(answer).items() if value is not None}
         # {"action": "decline"} is a whole result, and must never pass for the content of an acceptance.
         is_result = "action" in given and "action" not in fields
         answer = ElicitResult.from_wire(given if is_result else {"action": "accept", "content": given})
-    if answer.action != "accept" or not is_form:
+    if answer.action != "accept" or not isinstance(params, ElicitRequestFormParams):
         return answer.model_copy(update={"content": None})
     defaults = {name: field["default"] for name, field in fields.items() if field.get("default") is not None}
     return answer.model_copy(update={"content": defaults | (answer.content or {})})

@@ -42,11 +42,7 @@ class Destination:
         target = self.target
         is_url, is_command = isinstance(target, str), isinstance(target, list | tuple)
         if isinstance(target, str):
-            parts = urlsplit(target)
-            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-                raise ValueError(
-                    f"{target!r} is not an http or https URL. A command is a list: ['python', 'server.py']"
-                )
+            self._check_url(target)
         elif not (target if is_command else isinstance(target, InMemoryServer)):
             raise TypeError(f"The target must be a URL, a command as a list or a Server, not {target!r}")
         if (self.auth or self.headers) and not is_url:
@@ -54,6 +50,19 @@ class Destination:
         if (self.env or self.cwd or self.stderr) and not is_command:
             raise ValueError("env, cwd and stderr are for a command")
         check_stderr(self.stderr)
+        for option, texts in (("headers", self.headers), ("env", self.env)):
+            for name, value in (texts or {}).items():
+                if not isinstance(value, str | os.PathLike):
+                    raise TypeError(f"{option}[{name!r}] must be a str, not {type(value).__name__}")
+
+    def _check_url(self, url: str) -> None:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError(f"{url!r} is not an http or https URL. A command is a list: ['python', 'server.py']")
+        if self.auth and not isinstance(self.auth, Auth):
+            raise TypeError(f"auth takes a token, OAuth, ClientCredentials or an Auth, not {type(self.auth).__name__}")
+        if "@" in parts.netloc and (self.auth or "authorization" in map(str.lower, self.headers or ())):
+            raise ValueError("A URL with a user name cannot go with a token, a login or an Authorization header")
 
     def route(self, inbox: Inbox, stack: AsyncExitStack) -> Route:
         target = self.target

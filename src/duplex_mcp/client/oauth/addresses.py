@@ -65,4 +65,4 @@ def secure_url(text: str, what: str) -> URL:
 
 def shown(url: URL) -> str:
     """Without the parts that may hold a secret."""
-    return str(url.with_user(None).with_query(None).with_fragment(None))[:200]
+    return str(url.with_user(None).with_query(None).with_fragment(None))[:200] if url.absolute else url.scheme

@@ -10,6 +10,7 @@ import aiohttp
 from yarl import URL
 
 from duplex_mcp.client.auth import Auth
+from duplex_mcp.client.oauth.addresses import shown
 from duplex_mcp.client.proxies import proxy_for
 from duplex_mcp.client.timing import backoff, paused
 from duplex_mcp.client.transports.base import too_large
@@ -31,7 +32,7 @@ class HTTP:
         self, url: str, *, headers: Mapping[str, str], auth: Auth | None, reconnect_timeout: float, max_bytes: int
     ) -> None:
         self.url = URL(url)
-        self.name = _without_secrets(self.url)
+        self.name = shown(self.url)
         self.reconnect_timeout = reconnect_timeout
         self.max_bytes = max_bytes
         self._given_url = url
@@ -90,7 +91,7 @@ class HTTP:
                 redirects += 1
                 url = self.resolve(response.headers["Location"], base=url, what="a redirect")
                 if status < 307 and method != "GET":
-                    raise MCPError(INVALID_REQUEST, f"The server at {self.name} has moved to {_without_secrets(url)}")
+                    raise MCPError(INVALID_REQUEST, f"The server at {self.name} has moved to {shown(url)}")
             elif status in (401, 403):
                 auth_attempts += 1
                 if auth_attempts == MAX_AUTH_ATTEMPTS or not await self._challenge(response, sent):
@@ -118,7 +119,7 @@ class HTTP:
         except ValueError:
             raise MCPError(INVALID_REQUEST, f"The server sent {what} to {reference!r:.200}, which is no URL") from None
         if (url.scheme, url.host, url.port) != (self.url.scheme, self.url.host, self.url.port):
-            reason = f"The server sent {what} to another origin, which is not followed: {_without_secrets(url)}"
+            reason = f"The server sent {what} to another origin, which is not followed: {shown(url)}"
             raise MCPError(FORBIDDEN, reason)
         return url
 
@@ -215,7 +216,3 @@ def _was_not_started(error: MCPError) -> bool:
 def _retry_after(response: aiohttp.ClientResponse) -> float:
     seconds = response.headers.get("Retry-After", "")
     return float(seconds) if seconds.isdecimal() else 0
-
-
-def _without_secrets(url: URL) -> str:
-    return str(url.with_user(None).with_query(None)) if url.absolute else url.scheme

@@ -21,7 +21,7 @@ def check_stderr(stderr: Stderr) -> None:
         descriptor = stderr if isinstance(stderr, int) else stderr.fileno()
     except (AttributeError, OSError):
         descriptor = subprocess.PIPE
-    if descriptor in (subprocess.PIPE, subprocess.STDOUT):
+    if isinstance(stderr, bool) or descriptor in (subprocess.PIPE, subprocess.STDOUT):
         raise TypeError(f"stderr takes a function of each line, a real file or subprocess.DEVNULL, not {stderr!r}")
 
 
