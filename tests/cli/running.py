@@ -1,4 +1,4 @@
-"""The command as users run it: in a process of its own."""
+"""Ways to run the command."""
 
 import os
 import re
@@ -7,6 +7,9 @@ import subprocess
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from click.testing import CliRunner
+
+from duplex_mcp.cli import main
 from tests.support.needs import ROOT
 from tests.support.serving import CLI
 
@@ -19,6 +22,12 @@ def cli(*arguments, env=None, input="", cwd=ROOT):
     command = [*CLI, *map(str, arguments)]
     env = {**os.environ, **(env or {})}
     return subprocess.run(command, input=input, capture_output=True, encoding="utf-8", cwd=cwd, env=env, timeout=100)
+
+
+def cli_here(*arguments):
+    """As `cli`, without the second that a process takes to start. Not for `run`, or for a tool that asks questions."""
+    done = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    return subprocess.CompletedProcess(arguments, done.exit_code, done.stdout, done.stderr)
 
 
 def error_of(done):

@@ -9,8 +9,9 @@ import pytest
 
 from duplex_mcp.cli.values import read_arguments
 from duplex_mcp_types.matrix import METHODS
-from tests.cli.running import DEPLOY, WORKSHOP, cli, error_of
+from tests.cli.running import DEPLOY, WORKSHOP, cli, cli_here, error_of
 from tests.cli.servers.workshop import LOUD
+from tests.support import needs
 from tests.support.serving import CLI
 
 CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202e]")
@@ -19,7 +20,7 @@ INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 
 def test_values_follow_the_schema(workshop):
     words = ["text=007", "count=007", "ratio=.5", "flag=yes", "tags=a,b", "sizes=1", "sizes=2", 'point={"x":1,"y":2}']
-    done = cli("call", workshop, "echo", *words, "either=naïve=1", "level=2", "--json")
+    done = cli_here("call", workshop, "echo", *words, "either=naïve=1", "level=2", "--json")
     assert json.loads(done.stdout)["structuredContent"] == {
         "text": "007",
         "count": 7,
@@ -71,6 +72,8 @@ def test_reading_a_value(schema, text, value):
         (INTEGER, ["sise=1"], "t has no argument 'sise'. Did you mean 'size'?"),
         (INTEGER, ["size"], "Arguments are written name=value, not 'size'"),
         (INTEGER, [], "t needs size=..."),
+        (STRING, ["size=\udcff"], "size is not valid UTF-8"),
+        ({"type": "array"}, ['size=["\\ud800"]'], "size is not valid UTF-8"),
     ],
 )
 def test_a_wrong_value_is_named(schema, words, message):
@@ -91,13 +94,15 @@ def test_without_a_terminal_a_question_is_declined_and_only_the_result_is_output
 
 
 def test_a_tool_error_is_a_failure(workshop):
-    assert error_of(cli("call", workshop, "refuse")) == "Error: Out of stock"
-    done = cli("call", workshop, "refuse", "--json")
+    assert error_of(cli_here("call", workshop, "refuse")) == "Error: Out of stock"
+    done = cli_here("call", workshop, "refuse", "--json")
     assert (done.returncode, json.loads(done.stdout)["isError"]) == (1, True)
 
 
 def test_an_error_that_asks_for_a_visit_shows_the_url(workshop):
-    assert "https://accounts.example/unlock" in error_of(cli("call", workshop, "locked", "--revision", "2025-11-25"))
+    assert "https://accounts.example/unlock" in error_of(
+        cli_here("call", workshop, "locked", "--revision", "2025-11-25")
+    )
 
 
 @pytest.mark.parametrize("revision", ["2025-11-25", "2026-07-28"])
@@ -109,9 +114,17 @@ def test_a_task_tool_shows_its_logs_and_progress_and_gets_the_roots(workshop, tm
 
 
 def test_a_tool_that_needs_a_root_or_a_task_names_the_option(workshop):
-    assert "--root" in cli("call", workshop, "survey").stderr.splitlines()[-1]
-    assert "--task" in error_of(cli("call", workshop, "overnight"))
-    assert cli("call", workshop, "overnight", "--task").stdout == "by morning\n"
+    assert "--root" in cli_here("call", workshop, "survey").stderr.splitlines()[-1]
+    assert "--task" in error_of(cli_here("call", workshop, "overnight"))
+    assert "2026-07-28" in error_of(cli_here("call", workshop, "overnight", "--task", "--revision", "2025-11-25"))
+    assert cli_here("call", workshop, "overnight", "--task").stdout == "by morning\n"
+
+
+def test_a_server_that_fetches_roots_as_it_starts_has_them_for_the_call(tmp_path, monkeypatch):
+    monkeypatch.setattr("duplex_mcp.cli.call.ROOTS_PAUSE", 3)  # for a loaded machine
+    script = needs.NODE_PEERS / "node_modules/@modelcontextprotocol/server-filesystem/dist/index.js"
+    done = cli_here("call", shlex.join([needs.node(), str(script)]), "list_allowed_directories", "--root", tmp_path)
+    assert str(tmp_path) in done.stdout
 
 
 def test_a_command_may_name_the_home_folder():
@@ -120,11 +133,11 @@ def test_a_command_may_name_the_home_folder():
 
 
 def test_an_image_is_summarised(workshop):
-    assert cli("call", workshop, "picture").stdout == "[image: image/png, 100 bytes, which --json includes]\n"
+    assert cli_here("call", workshop, "picture").stdout == "[image: image/png, 100 bytes, which --json includes]\n"
 
 
 def test_a_timeout_names_its_option(workshop):
-    done = cli("call", workshop, "slow", "seconds=60", "--timeout", "1")
+    done = cli_here("call", workshop, "slow", "seconds=60", "--timeout", "1")
     assert done.returncode == 1
     assert "--timeout" in done.stderr.splitlines()[-1]
 
@@ -140,12 +153,14 @@ def test_a_servers_text_stays_text():
 
 
 def test_inspect(workshop):
-    tables = cli("inspect", workshop).stdout
+    tables = cli_here("inspect", workshop).stdout
     for row in (r"workshop 2\.0", r"slow +seconds: number", r"tags\?: \[string\]", "shop://items/{id}", "greet +name"):
         assert re.search(row, tables)
-    offer = json.loads(cli("inspect", workshop.replace("/mcp", "/sse"), "--json", "--revision", "2024-11-05").stdout)
+    offer = json.loads(
+        cli_here("inspect", workshop.replace("/mcp", "/sse"), "--json", "--revision", "2024-11-05").stdout
+    )
     assert offer["protocolVersion"] == "2024-11-05"
-    assert [len(offer[kind]) for kind in ("tools", "resources", "resourceTemplates", "prompts")] == [12, 1, 1, 1]
+    assert [len(offer[kind]) for kind in ("tools", "resources", "resourceTemplates", "prompts")] == [13, 1, 1, 1]
 
 
 def test_a_mistake_gets_one_line(workshop, tmp_path):
@@ -159,6 +174,7 @@ def test_a_mistake_gets_one_line(workshop, tmp_path):
             ([f"{address}/mcp"], f"http://{address}/mcp"),
             ([workshop + "x"], "Check the URL's path"),
             ([workshop, "--header", "nonsense"], "--header takes"),
+            ([workshop.replace("//", "//user:secret@"), "--token", "t"], "URL with a user name"),
             (["missing.py"], "No such file: missing.py"),
             ([tmp_path / "empty.py"], "has no duplex_mcp.Server"),
             ([tmp_path / "bad.py"], "'bad' is defined wrongly"),
@@ -166,14 +182,14 @@ def test_a_mistake_gets_one_line(workshop, tmp_path):
             (["'unclosed"], "quotation"),
             ([shlex.join([sys.executable, "-c", "exit(3)"])], "exited with status 3"),
         ]:
-            assert cause in error_of(cli("inspect", *arguments))
-    assert "Did you mean 'echo'?" in error_of(cli("call", workshop, "ecko"))
+            assert cause in error_of(cli_here("inspect", *arguments))
+    assert "Did you mean 'echo'?" in error_of(cli_here("call", workshop, "ecko"))
 
 
 def test_matrix():
-    rows = [line.split() for line in cli("matrix").stdout.splitlines() if line.strip()]
+    rows = [line.split() for line in cli_here("matrix").stdout.splitlines() if line.strip()]
     assert {row[0] for row in rows} >= METHODS.keys()
     assert ["elicitation/create", "client:", "elicitation", "2025-06-18", "on"] in rows
-    oldest = cli("matrix", "--revision", "2024-11-05").stdout
+    oldest = cli_here("matrix", "--revision", "2024-11-05").stdout
     assert "sampling/createMessage" in oldest
     assert not re.search(r"elicitation|sampling\.tools|server/discover", oldest)

@@ -65,6 +65,17 @@ def test_a_form_is_asked_field_by_field_until_each_fits(workshop, revision):
     assert order == {"name": "Zoë", "count": 3, "size": "large", "extras": ["kale", "ham"], "note": None, "gift": False}
 
 
+def test_formats_are_checked_and_a_default_choice_shows_its_title(workshop):
+    right = {"day": "2026-02-28", "arrival": "2026-02-28T09:00:00Z", "site": "https://a.example/", "email": "a@b.c"}
+    wrong = {"day": "2026-02-30", "arrival": "2026-02-28", "site": "a.example", "email": "nobody"}
+    with calling(workshop, "book") as screen:
+        for name in right:
+            screen.answer(name, f"{wrong[name]}\n")
+            screen.answer("must be a valid", f"{right[name]}\n")
+        screen.answer("[Attic]", "\n")
+        assert json.loads(screen.result()) == right | {"room": "r2"}
+
+
 @pytest.mark.parametrize(("keys", "action"), [("/decline\n", "decline"), ("\x04", "cancel")])
 def test_a_form_can_be_refused(workshop, keys, action):
     with calling(workshop, "order") as screen:

@@ -15,7 +15,7 @@ from pydantic import BaseModel, TypeAdapter
 from duplex_mcp import Client, MCPError, Server, ToolError
 from duplex_mcp.stubs.module import write_module
 from duplex_mcp_types import CallToolResult, Tool
-from tests.cli.running import cli, error_of
+from tests.cli.running import cli, cli_here, error_of
 from tests.support import needs
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
@@ -248,14 +248,14 @@ def test_any_name_text_and_schema_make_a_module_that_only_defines(name, text, sc
 def test_check_notices_drift_but_not_formatting(tmp_path):
     app, output = tmp_path / "app.py", tmp_path / "new" / "client.py"
     app.write_text("from duplex_mcp import Server\ns = Server('s')\n@s.tool\ndef add(a: int, b: int = 1) -> int: ...")
-    assert "Cannot read" in error_of(cli("stubs", app, "-o", output, "--check"))
-    assert "was not written by this command" in error_of(cli("stubs", app, "-o", app))
-    assert cli("stubs", app, "-o", output).returncode == 0
-    assert cli("stubs", app).stdout == output.read_text()
+    assert "Cannot read" in error_of(cli_here("stubs", app, "-o", output, "--check"))
+    assert "was not written by this command" in error_of(cli_here("stubs", app, "-o", app))
+    assert cli_here("stubs", app, "-o", output).returncode == 0
+    assert cli_here("stubs", app).stdout == output.read_text()
     subprocess.run([sys.executable, "-m", "ruff", "format", "--line-length", "40", output], check=True)
-    assert cli("stubs", app, "-o", output, "--check").returncode == 0
+    assert cli_here("stubs", app, "-o", output, "--check").returncode == 0
 
     app.write_text(app.read_text().replace("a: int", "a: float"))
-    before, done = output.read_text(), cli("stubs", app, "-o", output, "--check")
+    before, done = output.read_text(), cli_here("stubs", app, "-o", output, "--check")
     assert (done.returncode, output.read_text()) == (1, before)
     assert re.search(r"^\+.*a: float", done.stderr, re.MULTILINE)

@@ -23,6 +23,10 @@ from duplex_mcp_types import (
     ProgressNotificationParams,
     to_wire,
 )
+from duplex_mcp_types.matrix import SESSION_REVISIONS
+
+ROOTS_PAUSE = 0.5
+"""A session's server may fetch the roots as it starts, and has no way to say when it has put them to use."""
 
 _LEVEL_STYLES = {"debug": "dim", "info": "blue", "notice": "green", "warning": "yellow"}
 
@@ -77,6 +81,8 @@ async def call(
         if client.server_info:
             display.server = client.server_info.name
         with display.bar:
+            if roots and client.revision in SESSION_REVISIONS:
+                await asyncio.sleep(ROOTS_PAUSE)
             result = await client.call_tool(tool, arguments, on_progress=display.progress)
     if as_json:
         print_json(result.to_wire())

@@ -1,7 +1,10 @@
 """A server's questions, as prompts in the terminal."""
 
 import asyncio
+import re
 import webbrowser
+from contextlib import suppress
+from datetime import datetime
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -11,6 +14,14 @@ from duplex_mcp.protocol.jsonrpc import JSONObject
 from duplex_mcp_types import ElicitRequestParams, ElicitRequestURLParams, ElicitResult
 
 DECLINE = "/decline"
+
+_FORMATS = {
+    "email": (r"[^@\s]+@[^@\s]+", "ada@example.com"),
+    "uri": (r"[a-zA-Z][a-zA-Z0-9+.-]*:\S+", "https://example.com"),
+    "date": (r"\d{4}-\d\d-\d\d", "2026-12-31"),
+    "date-time": (r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)", "2026-12-31T18:30:00Z"),
+}
+"""The pattern of each format that a form may ask for, and an example."""
 
 
 class _DeclinedError(Exception):
@@ -71,9 +82,8 @@ async def _ask(terminal: Terminal, label: str, field: JSONObject, *, required: b
     choices, default = _choices(field), field.get("default")
     if description := field.get("description"):
         terminal.say("  ", (description, "dim"))
-    shown = ", ".join(default) if isinstance(default, list) else default
-    shown = ("y" if default else "n") if isinstance(default, bool) else shown
-    if_empty = f" [{shown}]" if shown not in (None, "") else "" if required else " [skip]"
+    shown = _as_typed(default, choices)
+    if_empty = f" [{shown}]" if shown else "" if required else " [skip]"
     while True:
         text = await terminal.ask("  ", (label, "bold"), (_hint(field, choices), "dim"), (if_empty, "cyan"), ": ")
         if text.strip() == DECLINE:
@@ -93,6 +103,14 @@ def _choices(field: JSONObject) -> dict[str, str]:
         return {option["const"]: option.get("title") or option["const"] for option in titled}
     values = source.get("enum") or []
     return {value: value for value in values} | dict(zip(values, source.get("enumNames") or (), strict=False))
+
+
+def _as_typed(value: object, choices: dict[str, str]) -> str:
+    if isinstance(value, list):
+        return ", ".join(_as_typed(item, choices) for item in value)
+    if isinstance(value, bool):
+        return "y" if value else "n"
+    return "" if value is None else choices.get(str(value), str(value))
 
 
 def _hint(field: JSONObject, choices: dict[str, str]) -> str:
@@ -116,6 +134,8 @@ def _read(text: str, field: JSONObject, choices: dict[str, str]) -> Any:
     value = read_value(text, [field])
     if isinstance(value, str):
         _check_range(len(value), field.get("minLength"), field.get("maxLength"), " characters")
+        if field.get("format") in _FORMATS:
+            return _in_format(value.strip(), field["format"])
     else:
         _check_range(value, field.get("minimum"), field.get("maximum"), "")
     return value
@@ -129,6 +149,14 @@ def _choose(word: str, choices: dict[str, str]) -> str:
     if word not in choices and word.casefold() not in spellings:
         raise ValueError(f"must be one of {', '.join(choices.values())}")
     return word if word in choices else spellings[word.casefold()]
+
+
+def _in_format(text: str, format: str) -> str:
+    pattern, example = _FORMATS[format]
+    with suppress(ValueError):  # a day or an hour that does not exist
+        if re.fullmatch(pattern, text) and (not format.startswith("date") or datetime.fromisoformat(text)):
+            return text
+    raise ValueError(f"must be a valid {format}, such as {example}")
 
 
 def _check_range(amount: float, least: float | None, most: float | None, unit: str) -> None:

@@ -21,7 +21,7 @@ from duplex_mcp.client import Client
 from duplex_mcp.client.auth import Auth
 from duplex_mcp.protocol.errors import ConnectionClosedError, MCPError, RequestTimeoutError
 from duplex_mcp_types import Tool
-from duplex_mcp_types.matrix import REVISIONS
+from duplex_mcp_types.matrix import REVISIONS, STATELESS_REVISIONS
 from duplex_mcp_types.tasks import EXTENSION as TASKS
 
 INTERRUPTED = 130
@@ -72,7 +72,7 @@ class Target:
             case {"elicitations": [{"url": str(url)}, *_]}:
                 return f"{message}. The server asks you to visit this address, and then to try again: {url}"
             case {"requiredCapabilities": {"extensions": dict(extensions)}} if TASKS in extensions:
-                return f"{message}. Add --task."
+                return f"{message}. Add --task, which needs revision {STATELESS_REVISIONS[0]} or later."
             case {"requiredCapabilities": {"roots": _}}:
                 return f"{message}. Give it a folder with --root."
         if status == 404:
@@ -132,10 +132,7 @@ class Target:
 
             storage = FileTokenStorage(Path(click.get_app_dir("duplex-mcp"), "tokens.json"))
             return OAuth(client_id=self.client_id, scopes=" ".join(self.scope).split(), storage=storage)
-        token = (self.token or "").strip().removeprefix("Bearer ")
-        if not token.isprintable():
-            raise failure("The token must be on one line")
-        return token or None
+        return (self.token or "").strip().removeprefix("Bearer ") or None
 
 
 _OPTIONS = [

@@ -43,6 +43,9 @@ def read_arguments(words: Sequence[str], tool: str, schema: JSONObject) -> JSONO
     for name, given in texts.items():
         try:
             arguments[name] = _read_all(given, shape.properties.get(name, shape.others), schemas)
+            json.dumps([name, arguments[name]], ensure_ascii=False).encode()
+        except UnicodeEncodeError:
+            raise failure(f"{name} is not valid UTF-8") from None
         except ValueError as error:
             raise failure(f"{name} {error}") from None
     return arguments

@@ -3,9 +3,10 @@
 import asyncio
 import os
 import sys
+from datetime import date
 from typing import Literal
 
-from pydantic import BaseModel, Field
+from pydantic import AnyUrl, AwareDatetime, BaseModel, Field
 
 from duplex_mcp import Context, Image, MCPError, Server, ToolError
 
@@ -26,6 +27,14 @@ class Order(BaseModel):
     extras: list[Literal["ham", "egg", "kale"]] = []
     note: str | None = None
     gift: bool
+
+
+class Booking(BaseModel):
+    day: date
+    arrival: AwareDatetime
+    site: AnyUrl
+    email: str = Field(json_schema_extra={"format": "email"})
+    room: str = Field("r2", json_schema_extra={"oneOf": [{"const": "r2", "title": "Attic"}]})
 
 
 @server.tool
@@ -57,6 +66,11 @@ async def loud(ctx: Context) -> str:
 async def order(ctx: Context) -> str:
     answer = await ctx.elicit("What will it be?", Order)
     return answer.content.model_dump_json() if answer.action == "accept" else answer.action
+
+
+@server.tool
+async def book(ctx: Context) -> str:
+    return (await ctx.elicit("When?", Booking)).content.model_dump_json()
 
 
 @server.tool
