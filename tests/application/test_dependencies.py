@@ -208,7 +208,7 @@ async def test_a_marked_parameter_is_never_the_clients_to_give():
     async def whoami(user: NamedDependency[str]) -> str:
         return user
 
-    with pytest.RaisesGroup(pytest.RaisesExc(TypeError, match="whoami needs the dependency 'user'")):
+    with pytest.RaisesGroup(pytest.RaisesExc(MCPError, match="whoami needs the dependency 'user'")):
         async with app_of(server).lifespan():
             pass
 
