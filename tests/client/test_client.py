@@ -107,6 +107,7 @@ async def test_what_the_server_offers(target, revision):
         assert [template.name async for template in client.iter_resource_templates()] == ["day"]
         assert (await client.read_resource("menu://day/mañana")).contents[0].text == "mañana"
         assert await client.request("kitchen/double", Order(dish="pie"), Order) == Order(dish="pie", count=4)
+        assert await client.request("kitchen/double", {"dish": "pie", "count": 2}, dict) == {"dish": "pie", "count": 4}
         await client.ping()
 
 

@@ -122,8 +122,15 @@ async def test_a_503_is_repeated_only_if_the_call_did_not_start(server, client):
 
 async def test_repeats_end_at_the_timeout(server, client):
     server.script["tools/call"] = [unavailable({"retryable": True})] * 100
-    with pytest.raises(RequestTimeoutError):
-        await call(client, timeout=0.2)
+    with pytest.raises(RequestTimeoutError, match="It last said: Draining"):
+        await call(client, timeout=2)
+
+
+@pytest.mark.parametrize("timeout", [0, -1, float("nan"), "5"])
+async def test_a_call_with_a_senseless_timeout_is_not_sent(server, client, timeout):
+    with pytest.raises(ValueError, match="positive number of seconds"):
+        await call(client, timeout=timeout)
+    assert server.requests("tools/call") == []
 
 
 async def test_calls_ride_out_an_orderly_restart(server, client):

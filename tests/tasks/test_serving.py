@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import signal
 from pathlib import Path
 
 import pytest
@@ -82,6 +83,19 @@ async def test_a_killed_worker_fails_its_running_task_and_leaves_its_finished_on
         process.kill()
     assert (await far.until(running, "failed"))["error"]["code"] == CALL_LOST
     assert "no paper" in text_of(await far.until(finished, "completed"))
+
+
+async def test_a_task_that_failed_with_its_stalled_worker_stays_failed(redis, poller):
+    far = await poller(new_server(backend=redis.url))
+    with file_serving(HERE / "jobs.py", "--backend", redis.url) as process:
+        task = await (await poller(process.url)).start("greet", patience=4)
+        process.send_signal(signal.SIGSTOP)
+        while (state := (await far.send("get", task))["result"])["status"] != "failed":
+            await asyncio.sleep(state["pollIntervalMs"] / 1000)
+        process.send_signal(signal.SIGCONT)
+        process.terminate()  # it exits when the body has ended
+        await asyncio.to_thread(process.wait)
+    assert (await far.until(task, "failed"))["error"]["code"] == CALL_LOST
 
 
 async def test_a_shutdown_waits_for_tasks_and_fails_those_that_are_left(redis, poller):

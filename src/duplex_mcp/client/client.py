@@ -5,9 +5,9 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from functools import partial
 from importlib import metadata
-from typing import Any, Self, TypeVar, overload
+from typing import Any, Self, TypeVar, cast, overload
 
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
 
 from duplex_mcp import telemetry
 from duplex_mcp.client.auth import Auth, BearerToken
@@ -19,7 +19,7 @@ from duplex_mcp.client.reading import read, read_result
 from duplex_mcp.client.requests import pages, perform
 from duplex_mcp.client.targets import Destination, Target
 from duplex_mcp.client.tasks import TaskFollower
-from duplex_mcp.client.timing import Deadline, paused
+from duplex_mcp.client.timing import Deadline, check_timeout, paused
 from duplex_mcp.client.tracing import Tracing
 from duplex_mcp.client.transports.stderr import Stderr
 from duplex_mcp.client.watch import Change, Watches
@@ -46,7 +46,7 @@ from duplex_mcp_types.methods import ClientMethods, ProgressCallback
 
 __all__ = ["Client"]
 
-R = TypeVar("R", bound=BaseModel)
+R = TypeVar("R")
 
 
 class Client(ClientMethods):
@@ -105,8 +105,7 @@ class Client(ClientMethods):
     ) -> None:
         if revision is not None and revision not in REVISIONS:
             raise ValueError(f"Unknown revision {revision!r}: choose from {', '.join(REVISIONS)}")
-        if not (isinstance(timeout, int | float) and timeout > 0):
-            raise ValueError(f"timeout takes a positive number of seconds, or float('inf'), not {timeout!r}")
+        check_timeout(timeout)
         self._destination = Destination(
             target=target,
             auth=BearerToken(auth) if isinstance(auth, str) else auth,
@@ -237,12 +236,12 @@ class Client(ClientMethods):
         self,
         method: str,
         params: BaseModel | Mapping[str, object] | None = None,
-        result: type[BaseModel] = Result,
+        result: type[object] = Result,
         *,
         timeout: float | None = None,
         on_progress: ProgressCallback | None = None,
-    ) -> BaseModel:
-        """Send any request, such as a server's custom method, and read its answer as `result`."""
+    ) -> object:
+        """Send any request, such as a server's custom method. `result` is a model, or any type that pydantic knows."""
         return await self._request(method, to_wire(params or {}), result, timeout=timeout, on_progress=on_progress)
 
     async def notify(self, method: str, params: BaseModel | Mapping[str, object] | None = None) -> None:
@@ -269,16 +268,16 @@ class Client(ClientMethods):
         if otel := telemetry.active():
             work = connection.exchange.tracing.request(otel, connection.revision, method, params, work)
         answer = await work
-        if issubclass(result, Model):
-            return read_result(result, answer, method)
+        if isinstance(result, type) and issubclass(result, Model):
+            return cast(R, read_result(result, answer, method))
         own_fields = {key: value for key, value in answer.items() if key not in ("resultType", "_meta")}
-        return read(result.model_validate, own_fields, f"{method} result")
+        return read(TypeAdapter(result).validate_python, own_fields, f"{method} result")
 
     async def _answer_to(
         self, method: str, params: JSONObject, timeout: float | None, on_progress: ProgressCallback | None
     ) -> JSONObject:
         connection = self._connected
-        deadline = Deadline(connection.exchange.timeout if timeout is None else timeout, method)
+        deadline = Deadline(connection.exchange.timeout if timeout is None else check_timeout(timeout), method)
         try:
             async with deadline:
                 answer = await perform(connection, method, params, on_progress)

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from types import TracebackType
 from typing import Self
 
-from duplex_mcp.protocol.errors import RequestTimeoutError
+from duplex_mcp.protocol.errors import MCPError, RequestTimeoutError
 
 current_deadline: ContextVar["Deadline | None"] = ContextVar("current_deadline", default=None)
 
@@ -22,6 +22,7 @@ class Deadline:
         self._timeout = asyncio.timeout(None if seconds == float("inf") else seconds)
         self._remaining: float | None = None
         self._pauses = 0
+        self.refusal: MCPError | None = None  # why the server wants the request sent again later
 
     async def __aenter__(self) -> Self:
         await self._timeout.__aenter__()
@@ -38,7 +39,9 @@ class Deadline:
         try:
             await self._timeout.__aexit__(kind, error, traceback)
         except TimeoutError:
-            raise RequestTimeoutError(f"The server did not answer {self._method} in {self._seconds:g} s") from None
+            cause = f". It last said: {self.refusal.message}" if self.refusal else ""
+            late = f"The server did not answer {self._method} in {self._seconds:g} s{cause}"
+            raise RequestTimeoutError(late) from None
 
     def pause(self) -> None:
         self._pauses += 1
@@ -57,6 +60,12 @@ class Deadline:
 
     def _is_live(self) -> bool:
         return self._running and not self._timeout.expired()
+
+
+def check_timeout(seconds: float) -> float:
+    if not (isinstance(seconds, int | float) and seconds > 0):
+        raise ValueError(f"timeout takes a positive number of seconds, or float('inf'), not {seconds!r}")
+    return seconds
 
 
 @contextmanager

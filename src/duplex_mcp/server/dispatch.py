@@ -29,6 +29,7 @@ from duplex_mcp.protocol.jsonrpc import (
     is_id,
 )
 from duplex_mcp.protocol.negotiation import declared_revision, session_revision, unsupported_revision
+from duplex_mcp.protocol.problems import describe_problems
 from duplex_mcp.protocol.projection import project
 from duplex_mcp.server.call import Call
 from duplex_mcp.server.caller import Caller
@@ -40,7 +41,6 @@ from duplex_mcp.server.intake import Incoming, awaited_ids
 from duplex_mcp.server.links.replay import ReplayLink
 from duplex_mcp.server.links.rounds import StatelessLink, call_gone
 from duplex_mcp.server.links.session import SessionLink
-from duplex_mcp.server.problems import describe_problems
 from duplex_mcp.server.replies import BatchReply, StreamReply
 from duplex_mcp.server.routing import Route, routes_to
 from duplex_mcp_types import Implementation, Model, RequestParams, Result

@@ -10,9 +10,9 @@ from typing_extensions import TypedDict
 
 from duplex_mcp.protocol.errors import INVALID_PARAMS, MCPError
 from duplex_mcp.protocol.jsonrpc import JSONObject
+from duplex_mcp.protocol.problems import describe_problems
 from duplex_mcp.server.forms import Form, Format
 from duplex_mcp.server.json_schema import input_schema
-from duplex_mcp.server.problems import describe_problems
 
 
 class Questionnaire:

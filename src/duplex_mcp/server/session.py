@@ -14,11 +14,11 @@ from duplex_mcp.backends.base import SessionRecord
 from duplex_mcp.protocol.capabilities import require, supports
 from duplex_mcp.protocol.errors import INVALID_PARAMS, MISSING_CAPABILITY, MCPError, MissingCapabilityError
 from duplex_mcp.protocol.jsonrpc import JSONObject
+from duplex_mcp.protocol.problems import describe_problems
 from duplex_mcp.protocol.projection import project
 from duplex_mcp.server.call import Call
 from duplex_mcp.server.links.base import Link
 from duplex_mcp.server.links.session import SessionLink
-from duplex_mcp.server.problems import describe_problems
 from duplex_mcp_types import ClientCapabilities, Implementation, LoggingLevel, Model, to_wire
 from duplex_mcp_types.matrix import METHODS, STATELESS_REVISIONS, Revision
 from duplex_mcp_types.methods import SessionMethods

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from duplex_mcp.client import Client
 from duplex_mcp.protocol.errors import INTERNAL_ERROR, MCPError, ToolError
-from duplex_mcp.server.problems import describe_problems
+from duplex_mcp.protocol.problems import describe_problems
 from duplex_mcp_types import CallToolResult, TextContent
 from duplex_mcp_types.methods import ProgressCallback
 

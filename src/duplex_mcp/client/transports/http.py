@@ -12,7 +12,7 @@ from yarl import URL
 from duplex_mcp.client.auth import Auth
 from duplex_mcp.client.oauth.addresses import shown
 from duplex_mcp.client.proxies import proxy_for
-from duplex_mcp.client.timing import backoff, paused
+from duplex_mcp.client.timing import backoff, current_deadline, paused
 from duplex_mcp.client.transports.base import too_large
 from duplex_mcp.protocol.errors import FORBIDDEN, INVALID_REQUEST, UNAVAILABLE, ConnectionClosedError, MCPError
 from duplex_mcp.protocol.jsonrpc import Response, load, read_message
@@ -98,6 +98,8 @@ class HTTP:
                     raise refusal
             elif status == 503 and (_was_not_started(refusal) or (repeatable and "Retry-After" in response.headers)):
                 down_since = None
+                if deadline := current_deadline.get():
+                    deadline.refusal = refusal
                 await asyncio.sleep(max(_retry_after(response), next(waits)))
             elif status in (502, 503, 504) and repeatable and self._may_return(down_since or time.monotonic()):
                 down_since = down_since or time.monotonic()

@@ -13,9 +13,9 @@ from pydantic_core import from_json, to_json
 from typing_extensions import TypedDict
 
 from duplex_mcp.protocol.jsonrpc import JSONObject
+from duplex_mcp.protocol.problems import describe_problems
 from duplex_mcp.server.context import Context, call_of
 from duplex_mcp.server.json_schema import input_schema, json_types_only
-from duplex_mcp.server.problems import describe_problems
 from duplex_mcp.server.signature import annotations_of, body_of, name_of, read_docstring, union_members
 
 

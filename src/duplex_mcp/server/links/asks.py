@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from duplex_mcp.protocol.errors import INVALID_PARAMS, MCPError, limit_exceeded
 from duplex_mcp.protocol.jsonrpc import JSONObject
-from duplex_mcp.server.problems import describe_problems
+from duplex_mcp.protocol.problems import describe_problems
 from duplex_mcp_types.matrix import METHODS
 
 # A gather inside a gather or a wait_for starts its asks a few turns of the event loop later.
