@@ -80,14 +80,17 @@ async def _lite(port: int, _: str) -> AsyncIterator[Add]:
 @asynccontextmanager
 async def _floor(port: int, revision: str) -> AsyncIterator[Add]:
     import aiohttp
+    from pydantic_core import from_json, to_json
+    from yarl import URL
 
     async def add(arguments: dict[str, int]) -> str:
         headers, message = caller.prepare("tools/call", {"name": "add", "arguments": arguments})
-        async with http.post(_url(port), json={"jsonrpc": "2.0", **message}, headers=headers) as reply:
-            return result_of(await reply.json(), message["id"])["content"][0]["text"]
+        async with http.post(url, data=to_json({"jsonrpc": "2.0", **message}), headers=headers) as reply:
+            return result_of(from_json(await reply.read()), message["id"])["content"][0]["text"]
 
-    accept = {"Accept": "application/json, text/event-stream"}
-    async with calling(port, revision) as caller, aiohttp.ClientSession(headers=accept) as http:
+    url, no_timer = URL(_url(port)), aiohttp.ClientTimeout()
+    media = {"Accept": "application/json, text/event-stream", "Content-Type": "application/json"}
+    async with calling(port, revision) as caller, aiohttp.ClientSession(headers=media, timeout=no_timer) as http:
         yield add
 
 
