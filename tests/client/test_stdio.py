@@ -1,4 +1,5 @@
 import asyncio
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -153,7 +154,8 @@ asyncio.run(main())
 
 @posix
 async def test_the_child_ends_when_the_parent_is_killed():
-    with subprocess.Popen([sys.executable, "-c", PARENT, *child("stubborn", "has-child")], stdout=-1) as parent:
+    command = [sys.executable, "-c", PARENT, *child("stubborn", "has-child")]
+    with subprocess.Popen(command, stdout=-1, env=os.environ | {"PATH": "/nowhere"}) as parent:
         imported_aiohttp, *pids = parent.stdout.readline().decode().split()
         assert [is_running(pid) for pid in pids] == [True, True]
         parent.kill()

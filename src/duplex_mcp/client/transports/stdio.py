@@ -21,7 +21,7 @@ from duplex_mcp.protocol.errors import ConnectionClosedError, MCPError
 EXIT_GRACE = 2.0
 """How long the child gets after the end of its input, and again after SIGTERM."""
 
-_WATCHDOG = 'read _; kill -s TERM -- "-$1" && sleep "$2" && kill -s KILL -- "-$1"'
+_WATCHDOG = 'read _; kill -s TERM -- "-$1" && command -p sleep "$2" && kill -s KILL -- "-$1"'  # -p: whatever PATH is
 
 
 class _Child(asyncio.SubprocessProtocol):
