@@ -62,6 +62,14 @@ async def test_values_are_shared_until_they_expire(cluster):
     assert await b.get("a") is None
 
 
+async def test_a_value_is_replaced_only_by_one_who_saw_it(cluster):
+    a, b = await cluster.pair()
+    assert not await a.replace("key", b"", b"new", ttl=60)
+    await a.put("key", b"\0\xff", ttl=60)
+    won = await asyncio.gather(a.replace("key", b"\0\xff", b"a", ttl=60), b.replace("key", b"\0\xff", b"b", ttl=60))
+    assert (won, await b.get("key")) in (([True, False], b"a"), ([False, True], b"b"))
+
+
 async def test_an_unstarted_backend_serves_sessions(cluster):
     backend = cluster.unstarted()
     listener = await Listener.attach(backend, await new_session(backend))

@@ -9,6 +9,7 @@ import pytest
 
 from duplex_mcp import Limits
 from duplex_mcp.backends import MemoryBackend
+from duplex_mcp.backends.redis import RedisBackend
 from duplex_mcp.litestar import MCPPlugin, create_app
 from duplex_mcp.protocol.errors import CALL_LOST, LIMIT_EXCEEDED, REQUEST_TIMEOUT
 from tests.support.serving import file_serving, serving
@@ -96,6 +97,49 @@ async def test_a_task_that_failed_with_its_stalled_worker_stays_failed(redis, po
         process.terminate()  # it exits when the body has ended
         await asyncio.to_thread(process.wait)
     assert (await far.until(task, "failed"))["error"]["code"] == CALL_LOST
+
+
+class Stalling(RedisBackend):
+    """Its worker can be stalled between reading a value and acting on it, and can take all others for dead."""
+
+    def __init__(self, url):
+        super().__init__(url)
+        self.stall, self.stalled, self.resume, self.doubt = (asyncio.Event() for _ in range(4))
+
+    async def is_alive(self, worker):
+        return not self.doubt.is_set() and await super().is_alive(worker)
+
+    async def get(self, key):
+        value = await super().get(key)
+        if self.stall.is_set():
+            self.stalled.set()
+            await self.resume.wait()
+        return value
+
+
+@pytest.mark.parametrize(("slow", "ending"), [("holder", "failed"), ("poller", "completed")])
+async def test_the_first_ending_of_a_task_stands(redis, poller, slow, ending):
+    backends = {"holder": Stalling(redis.url), "poller": Stalling(redis.url)}
+    far = await poller(new_server(backend=backends["poller"]))
+    app = create_app(server := new_server(backend=backends["holder"]))
+    async with serving(app) as url:
+        near = await poller(url)
+        task = await near.start("hold")
+        await near.until(task, "working")
+        backends["poller"].doubt.set()
+        backends[slow].stall.set()
+        if slow == "holder":
+            server.events["release"].set()
+            await backends[slow].stalled.wait()
+        polled = asyncio.create_task(far.send("get", task))
+        if slow == "poller":
+            await backends[slow].stalled.wait()
+            server.events["release"].set()
+        await (far if slow == "holder" else near).until(task, ending)
+        backends[slow].resume.set()
+        await app.plugins.get(MCPPlugin).close_gracefully()
+    assert (await polled)["result"]["status"] == ending
+    assert (await far.send("get", task))["result"]["status"] == ending
 
 
 async def test_a_shutdown_waits_for_tasks_and_fails_those_that_are_left(redis, poller):

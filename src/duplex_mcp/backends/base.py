@@ -144,6 +144,10 @@ class Backend(ABC):
     async def put(self, key: str, value: bytes, *, ttl: float) -> None: ...
 
     @abstractmethod
+    async def replace(self, key: str, old: bytes, new: bytes, *, ttl: float) -> bool:
+        """Put `new` only if the value is still `old`, in one step. False if it is not."""
+
+    @abstractmethod
     async def get(self, key: str) -> bytes | None: ...
 
     # Sessions

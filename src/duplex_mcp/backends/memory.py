@@ -120,6 +120,12 @@ class MemoryBackend(Backend):
     async def put(self, key: str, value: bytes, *, ttl: float) -> None:
         self._values[key] = (time.monotonic() + ttl, value)
 
+    async def replace(self, key: str, old: bytes, new: bytes, *, ttl: float) -> bool:
+        if await self.get(key) != old:
+            return False
+        await self.put(key, new, ttl=ttl)
+        return True
+
     async def get(self, key: str) -> bytes | None:
         expires_at, value = self._values.get(key, (0.0, None))
         return value if expires_at > time.monotonic() else None

@@ -119,12 +119,14 @@ class Tasks:
                 f"This task is stored in format {version!r:.20}, and this worker reads format {RECORD_VERSION}: "
                 "upgrade duplex-mcp on all workers",
             )
-        if record is None or record["owner"] != call.exchange.caller.owner:
+        if stored is None or record is None or record["owner"] != call.exchange.caller.owner:
             raise MCPError(INVALID_PARAMS, f"Unknown task {task_id!r:.100}: it may have expired")
         if record["state"]["status"] in _RUNNING and not is_held:
             lost = MCPError(CALL_LOST, "The worker that ran this task stopped. The task may have had its effect.")
             record |= {"state": failure(lost), "updated": time.time()}
-            await backend.put(record_key(task_id), dump(record), ttl=self._worker.limits.task_retention)
+            retention = self._worker.limits.task_retention
+            if not await backend.replace(record_key(task_id), stored, dump(record), ttl=retention):
+                return await self._read(ctx, task_id)  # it has changed meanwhile, and may have ended
         return record
 
     def _view(self, task_id: str, record: JSONObject) -> JSONObject:

@@ -107,6 +107,9 @@ class RedisBackend(Backend):
     async def put(self, key: str, value: bytes, *, ttl: float) -> None:
         await self._store.link.execute("SET", self._value_key(key), value, "PX", milliseconds(ttl))
 
+    async def replace(self, key: str, old: bytes, new: bytes, *, ttl: float) -> bool:
+        return bool(await self._store.run("replace", self._value_key(key), old, new, milliseconds(ttl)))
+
     async def get(self, key: str) -> bytes | None:
         value: bytes | None = await self._store.link.execute("GET", self._value_key(key))
         return value

@@ -96,18 +96,18 @@ class TaskLink:
         }
 
     async def save(self) -> None:
+        backend, limits, key = self._worker.backend, self._worker.limits, record_key(self.id)
         async with self._saving:
-            if await self._is_given_up():
-                self.call.cancel()
-                return
-            limits = self._worker.limits
             ttl = limits.task_retention + (0 if self._ending else limits.task_timeout)
-            await self._worker.backend.put(record_key(self.id), dump(self.record()), ttl=ttl)
-
-    async def _is_given_up(self) -> bool:
-        """Another worker took this one for dead, and has told the client that the task failed. That is final."""
-        stored = await self._worker.backend.get(record_key(self.id))
-        return stored is not None and load(stored)["state"]["status"] == "failed"
+            record = dump(self.record())
+            while stored := await backend.get(key):
+                # Another worker took this one for dead, and has told the client that the task failed. That is final.
+                if load(stored)["state"]["status"] == "failed":
+                    self.call.cancel()
+                    return
+                if await backend.replace(key, stored, record, ttl=ttl):
+                    return
+            await backend.put(key, record, ttl=ttl)
 
     def _save_soon(self) -> None:
         async def save() -> None:

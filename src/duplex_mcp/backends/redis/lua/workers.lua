@@ -29,6 +29,10 @@ function operations.secret(candidate)
   return call('GET', key('secret'))
 end
 
+function operations.replace(name, old, new, ttl)
+  return call('GET', name) == old and call('SET', name, new, 'PX', ttl)
+end
+
 -- `cursor` and `received` say how far the mailbox was read. Returns whether the worker has just joined, and the secret.
 function operations.heartbeat(cursor, received, secret)
   local worker, mailbox, pulse = key('worker:' .. me), key('mailbox:' .. me), key('pulse')
