@@ -159,6 +159,24 @@ async def test_a_client_that_never_returns_frees_everything(server, client):
     assert [each() for each in held] == [None] * 3
 
 
+async def test_a_call_that_ends_in_an_error_is_freed_without_the_cycle_collector(server, connect, era, stack):
+    freed, client = asyncio.Event(), await connect(server, era)
+
+    class Held:
+        def __del__(self):
+            freed.set()
+
+    @server.tool
+    async def wait(ctx: Context):
+        _held = Held()
+        await ctx.sample("?", timeout=0.05)
+
+    gc.disable()
+    stack.callback(gc.enable)
+    await client.request("tools/call", {"name": "wait"})
+    await asyncio.wait_for(freed.wait(), 10)
+
+
 async def test_a_handler_that_stops_waiting_still_delivers(server, client, steps):
     @server.tool
     async def impatient(ctx: Context):

@@ -71,6 +71,8 @@ class Call:
         if isinstance(raised, MCPError):
             if self.exchange.id is None:  # no response will tell anyone
                 logger.warning("The handler of %s ended with: %s", self.exchange.method, raised)
+            # Only its words go on. Its frames hold it in turn, which would leave the whole call to the cycle collector.
+            raised.__traceback__ = raised.__context__ = raised.__cause__ = None
             return raised
         if not (self.over and isinstance(raised, asyncio.CancelledError)):
             logger.error("The handler of %s failed", self.exchange.method, exc_info=raised)
