@@ -112,15 +112,17 @@ class Tasks:
         # Asked first: a worker that leaves in good order has saved its tasks by then.
         is_held = holder == self._worker.id or (holder is not None and await backend.is_alive(holder))
         stored = await backend.get(record_key(task_id)) if holder else None
-        record: JSONObject | None = load(stored) if stored else None
-        if record and (version := record.get("version")) != RECORD_VERSION:
+        if not stored:
+            raise _unknown(task_id)
+        record: JSONObject = load(stored)
+        if (version := record.get("version")) != RECORD_VERSION:
             raise MCPError(
                 INTERNAL_ERROR,
                 f"This task is stored in format {version!r:.20}, and this worker reads format {RECORD_VERSION}: "
                 "upgrade duplex-mcp on all workers",
             )
-        if stored is None or record is None or record["owner"] != call.exchange.caller.owner:
-            raise MCPError(INVALID_PARAMS, f"Unknown task {task_id!r:.100}: it may have expired")
+        if record["owner"] != call.exchange.caller.owner:
+            raise _unknown(task_id)
         if record["state"]["status"] in _RUNNING and not is_held:
             lost = MCPError(CALL_LOST, "The worker that ran this task stopped. The task may have had its effect.")
             record |= {"state": failure(lost), "updated": time.time()}
@@ -145,6 +147,10 @@ class Tasks:
 def _has_extension(call: Call) -> bool:
     client = call.client
     return client.revision in STATELESS_REVISIONS and supports(client.capabilities, f"extensions.{tasks.EXTENSION}")
+
+
+def _unknown(task_id: str) -> MCPError:
+    return MCPError(INVALID_PARAMS, f"Unknown task {task_id!r:.100}: it may have expired")
 
 
 def _timestamp(seconds: float) -> str:
