@@ -8,9 +8,9 @@ import time
 import click
 import uvloop
 
-from benchmarks import chart, record, report
+from benchmarks import record, report
 from benchmarks.answers import BenchmarkError
-from benchmarks.processes import CONTENDERS, OURS, ROOT
+from benchmarks.processes import CONTENDERS, OURS
 from benchmarks.rows import ROWS
 from benchmarks.trials import Line, Row, measure
 
@@ -18,7 +18,7 @@ DESCRIPTORS = 12_000  # the broadcast row holds 11,000 streams
 
 
 def _choose_rows(_: click.Context, __: click.Parameter, names: tuple[str, ...]) -> list[Row]:
-    known = [(row, {row.name, row.name.partition("-")[0]}) for row in ROWS]
+    known = [(row, {row.name, row.family}) for row in ROWS]
     if unknown := set(names).difference(*(aliases for _, aliases in known)):
         raise click.BadParameter(f"{min(unknown)} is none of {', '.join(row.name for row in ROWS)}")
     return [row for row, aliases in known if not names or aliases.intersection(names)]
@@ -35,7 +35,7 @@ def _choose_contenders(_: click.Context, __: click.Parameter, text: str) -> list
 @click.argument("rows", metavar="[ROW ...]", nargs=-1, callback=_choose_rows)
 @click.option("--quick", is_flag=True, help="Fewer and shorter rounds.")
 @click.option("--only", metavar="NAMES", default="", callback=_choose_contenders, help="Such as ours,mcp,floor.")
-@click.option("--write", is_flag=True, help="Renew these rows in docs/performance.md and docs/benchmark.svg.")
+@click.option("--write", is_flag=True, help="Renew these rows in docs/performance.md, its chart and the README.")
 def main(rows: list[Row], quick: bool, only: list[str], write: bool) -> None:
     """Measure duplex-mcp beside the other Python SDKs. A ROW without its era, such as `call`, means both eras."""
     if sys.platform != "linux":
@@ -63,12 +63,7 @@ def main(rows: list[Row], quick: bool, only: list[str], write: bool) -> None:
     if failed:
         raise click.ClickException(f"Not measured: {', '.join(failed)}.{' Nothing was written.' if write else ''}")
     if write:
-        lines = record.update(lines)
-        parts = ["![The figures below as bars](benchmark.svg)", report.tables(lines), report.setting()]
-        figures = "\n\n".join([*parts, report.commits(lines)])
-        page = ROOT / "docs" / "performance.md"
-        page.write_text(report.with_figures(page.read_text("utf-8"), figures), "utf-8")
-        page.with_name("benchmark.svg").write_text(chart.draw(lines), "utf-8")
+        record.publish(record.update(lines))
 
 
 if __name__ == "__main__":

@@ -16,6 +16,18 @@ from benchmarks.trials import Line
 
 START, END = "<!-- figures -->", "<!-- /figures -->"
 
+# The README's figures. Each field is the name of a row, and stands for its ratio.
+HEADLINE = """\
+- A call with a JWT, to an included server, behind middleware and a rule, costs the server {auth-session:.2f} of the
+  CPU in a session, and {auth-stateless:.2f} stateless.
+- A bare call costs {call-session:.2f} in a session, and {call-stateless:.2f} stateless.
+- A call with one elicitation costs {elicit-session:.2f} in a session, and {elicit-stateless:.2f} stateless.
+- A call costs the client {client-session:.2f} of the CPU in a session, and {client-stateless:.2f} stateless.
+- The gateway takes {gateway-stateless:.2f} of the CPU of FastMCP's proxy.
+
+Beside other languages, a bare call takes {go:.2f} times the CPU of a server in Go, and the gateway {rust:.1f} times
+that of a gateway in Rust."""
+
 
 def figure(value: float | None) -> str:
     if value is None:
@@ -24,36 +36,35 @@ def figure(value: float | None) -> str:
 
 
 def tables(lines: list[Line]) -> str:
-    versus = [line for line in lines if line.row.has_peers]
-    alone = [line for line in lines if not line.row.has_peers]
     parts = []
-    if versus:
-        head = ["Measure", *CONTENDERS, "Ratio to best peer", "Must reach", "Aim", "Verdict"]
-        parts.append(_table(head, [_beside_peers(line) for line in versus]))
+    if versus := [line for line in lines if line.row.has_peers]:
+        parts.append("### Beside other SDKs\n\nThe ratio is the figure of duplex-mcp over that of the best peer.")
+        parts.append(_table(["Measure", "Row", *CONTENDERS, "Ratio"], list(map(_beside_peers, versus))))
         reasons = dict.fromkeys(item for line in versus for item in line.row.not_served.items())
-        parts.append("\n".join(f"- Not served by {name}: {reason}." for name, reason in reasons))
-    if alone:
-        parts.append(
-            _table([OURS, "From", "To", "Ratio", "Must reach", "Aim", "Verdict"], [_alone(line) for line in alone])
-        )
+        parts += [f"A dash for {name} means that {reason}." for name, reason in reasons]
+    if alone := [line for line in lines if not line.row.has_peers]:
+        parts.append("### One set-up beside another\n\nThe ratio is the second figure over the first.")
+        parts.append(_table(["Measure", "Row", "First", "Second", "Ratio"], list(map(_alone, alone))))
     if timed := [line for line in lines if len(line.latencies) > 1]:
-        parts.append(_table(["Latency during", "p50 / p99, ms", "Beside"], list(map(_latency, timed))))
-    if any(line.row.name == "workers" for line in alone):
-        parts.append("The load generator and redis-server share the cores with the workers.")
-    return "\n\n".join(filter(None, parts))
+        parts.append("### Latency\n\nThe median and the 99th percentile of the same requests, in ms.")
+        parts.append(_table(["Row", "p50 / p99", "Beside"], list(map(_latency, timed))))
+    return "\n\n".join(parts)
+
+
+def headline(lines: list[Line]) -> str:
+    return HEADLINE.format_map({line.row.name: line.ratio for line in lines})
 
 
 def _beside_peers(line: Line) -> list[str]:
     row = line.row
-    values = ["not served" if name in row.not_served else figure(line.values.get(name)) for name in CONTENDERS]
-    return [f"{row.title} ({line.label})", *values, figure(line.ratio), figure(row.must), figure(row.aim), line.verdict]
+    values = ["-" if name in row.not_served else figure(line.values.get(name)) for name in CONTENDERS]
+    return [f"{row.title} ({line.label})", f"`{row.family}`", *values, figure(line.ratio)]
 
 
 def _alone(line: Line) -> list[str]:
     row = line.row
     values = [f"{name}: {figure(line.values[name])}" if name in line.values else "" for name in row.trials]
-    must = f"below {row.below[line.label]}" if line.label in row.below else figure(row.must)
-    return [f"{row.title} ({line.label})", *values, figure(line.ratio), must, figure(row.aim), line.verdict]
+    return [f"{row.title} ({line.label})", f"`{row.family}`", *values, figure(line.ratio)]
 
 
 def _latency(line: Line) -> list[str]:
@@ -63,7 +74,7 @@ def _latency(line: Line) -> list[str]:
         subject, base = OURS, min(cells.keys() & PEERS, key=line.latencies.__getitem__, default="")
     else:
         base, subject = line.row.trials
-    return [line.row.title, cells.get(subject, ""), cells.get(base, "")]
+    return [f"`{line.row.name}`", cells.get(subject, ""), cells.get(base, "")]
 
 
 def _table(head: list[str], body: list[list[str]]) -> str:
@@ -90,10 +101,11 @@ def commits(lines: list[Line]) -> str:
     """Which rows were recorded at which commit."""
     rows: dict[str, dict[str, None]] = {}
     for line in lines:
-        rows.setdefault(line.commit, {})[f"`{line.row.name.partition('-')[0]}`"] = None
+        rows.setdefault(line.commit, {})[f"`{line.row.family}`"] = None
     return " ".join(f"Recorded at {commit}: {', '.join(names)}." for commit, names in rows.items())
 
 
-def with_figures(page: str, figures: str) -> str:
-    before, rest = page.split(START)
-    return f"{before}{START}\n\n{figures}\n\n{END}{rest.split(END)[1]}"
+def write_figures(page: Path, figures: str) -> None:
+    """Replace what is between the page's two markers."""
+    before, rest = page.read_text("utf-8").split(START)
+    page.write_text(f"{before}{START}\n\n{figures}\n\n{END}{rest.split(END)[1]}", "utf-8")

@@ -11,7 +11,7 @@ from benchmarks.answers import BenchmarkError
 from benchmarks.processes import OURS, PEERS
 
 STEP_TIMEOUT = 90
-P50, P99 = "p50, ms", "p99, ms"  # figures that are shown beside the CPU, and have no target
+P50, P99 = "p50, ms", "p99, ms"  # figures that are shown beside the CPU
 
 Figures = dict[str, float]  # by label, with its unit
 Sampler = Callable[[float], Awaitable[Figures]]  # measures once, for about this many seconds
@@ -20,21 +20,23 @@ Trial = Callable[[], AbstractAsyncContextManager[Sampler]]
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
-    """Either SDKs side by side, or two set-ups of duplex-mcp, the second of which is judged against the first."""
+    """Either SDKs side by side, or two set-ups of duplex-mcp, the second of which is compared with the first."""
 
     name: str
     title: str
     trials: Mapping[str, Trial]
     not_served: Mapping[str, str] = field(default_factory=dict)
-    must: float | None = None
-    aim: float | None = None
-    below: Mapping[str, float] = field(default_factory=dict)  # by label, a bound on the second set-up's own figure
     step_timeout: float = STEP_TIMEOUT
     is_slow: bool = False  # each sample starts afresh and takes seconds: no warm-up, and two rounds fewer
 
     @property
     def has_peers(self) -> bool:
         return OURS in self.trials
+
+    @property
+    def family(self) -> str:
+        """The name that it shares with its variants, such as `call` for `call-session`."""
+        return self.name.partition("-")[0]
 
 
 @dataclass(frozen=True)
@@ -55,16 +57,6 @@ class Line:
         else:
             base, subject = map(self.values.get, self.row.trials)
         return subject / base if subject is not None and base else None
-
-    @property
-    def verdict(self) -> str:
-        if bound := self.row.below.get(self.label):
-            return "reached" if self.values[list(self.row.trials)[1]] < bound else "falls short"
-        if self.ratio is None or self.row.must is None:
-            return ""
-        if self.ratio > self.row.must:
-            return "falls short"
-        return "aim met" if self.row.aim and self.ratio <= self.row.aim else "reached"
 
 
 async def measure(row: Row, *, only: list[str], rounds: int, seconds: float) -> list[Line]:

@@ -1,9 +1,10 @@
-"""The benchmark counts only right answers."""
+"""The benchmark counts only right answers, and the manual shows the figures that it recorded."""
 
 import pytest
 
+from benchmarks import record, report
 from benchmarks.answers import BenchmarkError, check_question, check_text, check_tools, result_of, tool_names
-from benchmarks.trials import Line, Row
+from tests.support.needs import ROOT
 
 
 def text(value):
@@ -39,8 +40,7 @@ def test_only_the_whole_list_counts():
             check_tools({"tools": wrong}, names)
 
 
-def test_a_bound_judges_the_second_set_ups_own_figure():
-    row = Row(name="waiting", title="", trials={"few": None, "many": None}, below={"cores": 0.1})
-    assert Line(row, "cores", {"few": 0.01, "many": 0.09}).verdict == "reached"
-    assert Line(row, "cores", {"few": 0.2, "many": 0.1}).verdict == "falls short"
-    assert Line(row, "MiB", {"few": 1, "many": 2}).verdict == ""
+def test_the_manual_shows_the_recorded_figures():
+    lines = record.recorded()
+    assert report.headline(lines) in (ROOT / "README.md").read_text("utf-8")
+    assert report.tables(lines) in (ROOT / "docs" / "performance.md").read_text("utf-8")

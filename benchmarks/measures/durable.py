@@ -17,7 +17,6 @@ from benchmarks.trials import Figures, Sampler
 from benchmarks.wire import JSON
 
 DATABASES = ("SQLite", "Postgres")
-IDLE_CPU = "idle CPU, cores"
 IDLE_SECONDS = 10  # twice the period of a worker's count of waiting calls
 
 
@@ -102,7 +101,7 @@ async def waiting_calls(database: str, calls: int) -> AsyncIterator[Sampler]:
         before, start = server.cpu_seconds(), time.perf_counter()
         await asyncio.sleep(IDLE_SECONDS)
         cores = (server.cpu_seconds() - before) / (time.perf_counter() - start)
-        return {IDLE_CPU: cores, "memory, MiB": memory / 2**20, "takeover, s": takeover}
+        return {"idle CPU, cores": cores, "memory, MiB": memory / 2**20, "takeover, s": takeover}
 
     waiting = _WaitingCalls()
     with _database(database) as url:
