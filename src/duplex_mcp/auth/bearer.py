@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 from duplex_mcp.auth.introspection import IntrospectionVerifier
 from duplex_mcp.auth.jwt import JWTVerifier
+from duplex_mcp.auth.named_tokens import NamedTokens
 from duplex_mcp.protocol.errors import UNAVAILABLE, MCPError
 from duplex_mcp.protocol.jsonrpc import JSONObject
 from duplex_mcp.protocol.principal import Principal
@@ -27,6 +28,7 @@ Verifier: TypeAlias = Callable[[str], Awaitable[Principal | None]]
 VERIFY_SECONDS = 15.0
 RECHECK_INTERVAL = 10.0  # seconds between checks of an open stream's token
 JWT_RECHECK_INTERVAL = 60.0  # a JWT stops working early only if its key is withdrawn
+NAMED_RECHECK_INTERVAL = 1.0  # it takes only a look-up in memory
 
 SCOPE_CHARACTERS = "!#$%&'()*+,/:;<=>?@[]^`{|}"  # with those that `quote` keeps, all that RFC 6749 allows
 SCOPE_PATTERN = re.compile(rf"[\w.~{re.escape(SCOPE_CHARACTERS)}-]+", re.ASCII)
@@ -39,7 +41,7 @@ class BearerAuth:
         resource: The URL at which clients reach this server. Tokens must be issued for it.
         authorization_servers: The issuers from which clients get tokens.
         verifier: A JWTVerifier, an IntrospectionVerifier, or an async function that gives a token's Principal,
-            or None to refuse it.
+            or None to refuse it. With NamedTokens there is no OAuth, so leave out the two options above.
         scopes: Those that every request needs. A tool adds its own with `@server.tool(scopes=[...])`.
         implied_scopes: For each broad scope, the narrower ones that it includes.
     """
@@ -47,23 +49,29 @@ class BearerAuth:
     def __init__(
         self,
         *,
-        resource: str,
-        authorization_servers: Sequence[str],
+        resource: str = "",
+        authorization_servers: Sequence[str] = (),
         verifier: Verifier,
         scopes: Sequence[str] = (),
         implied_scopes: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
-        self.resource = _checked_url("resource", resource)
+        is_oauth = bool(resource or authorization_servers) or not isinstance(verifier, NamedTokens)
+        self.resource = _checked_url("resource", resource) if is_oauth else ""
+        """Empty if no authorization server issues the tokens. No metadata is then published."""
         self.scopes = split_names(scopes)
         self._issuers = [_checked_url("authorization_servers", url) for url in split_names(authorization_servers)]
         self.recheck_interval = JWT_RECHECK_INTERVAL if isinstance(verifier, JWTVerifier) else RECHECK_INTERVAL
         # A remembered token needs no deadline, which costs more than the look-up. A subclass may have checks to add.
+        self._recall: Callable[[str, str], Principal | None] | None
         self._recall = verifier._recall if type(verifier) is JWTVerifier else None
+        if type(verifier) is NamedTokens:
+            find = verifier.find
+            self._recall, self.recheck_interval = lambda token, _: find(token), NAMED_RECHECK_INTERVAL
         if isinstance(verifier, JWTVerifier | IntrospectionVerifier):
             verifier = partial(verifier, resource=resource)
         self._verify = verifier
         self._implied = {scope: split_names(narrower) for scope, narrower in (implied_scopes or {}).items()}
-        if not self._issuers:
+        if is_oauth and not self._issuers:
             raise ValueError("authorization_servers needs at least one issuer's URL")
         for scope in self.scopes:
             if not SCOPE_PATTERN.fullmatch(scope):

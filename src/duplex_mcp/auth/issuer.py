@@ -189,13 +189,19 @@ def principal_from(claims: JSONObject, issuer: str, scope_claims: Sequence[Claim
     return Principal(subject_of(claims), issuer=issuer, client_id=client_of(claims), scopes=scopes, claims=claims)
 
 
-def _scopes_at(claims: JSONObject, path: ClaimPath) -> list[str]:
+def claim_at(claims: Mapping[str, object], path: ClaimPath) -> object:
+    """A claim's value, or None."""
     if isinstance(path, str):
         path = [path] if path in claims else path.split(".")
     value: object = claims
     for name in path:
-        value = value.get(name) if isinstance(value, dict) else None
+        value = value.get(name) if isinstance(value, Mapping) else None
+    return value
+
+
+def _scopes_at(claims: JSONObject, path: ClaimPath) -> list[str]:
+    value = claim_at(claims, path)
     scopes = value.split() if isinstance(value, str) else value or []
     if not isinstance(scopes, list) or not all(isinstance(scope, str) for scope in scopes):
-        raise mismatch(".".join(path), value, "text or a list of text")
+        raise mismatch(".".join(as_tuple(path)), value, "text or a list of text")
     return scopes

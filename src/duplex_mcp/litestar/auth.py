@@ -49,10 +49,10 @@ class Challenge:
         fields = {
             "error": error,
             "scope": " ".join(needed),
-            "resource_metadata": quote(self.metadata_url, SCOPE_CHARACTERS),
+            "resource_metadata": self.auth.resource and quote(self.metadata_url, SCOPE_CHARACTERS),
         }
         listed = ", ".join(f'{name}="{value}"' for name, value in fields.items() if value)
-        return [(b"www-authenticate", f"Bearer {listed}".encode())]
+        return [(b"www-authenticate", f"Bearer {listed}".strip().encode())]
 
 
 async def _authenticate(authorization: str | None, challenge: Challenge) -> Principal:

@@ -144,7 +144,7 @@ class MCPPlugin(InitPlugin):
         catalog.add_injector(partial(Dependencies, handler))
         if app.cors_config:
             app.cors_config = CORSWithMCP(app.cors_config, catalog, bearer=self._auth is not None)
-        if self._auth:
+        if self._auth and self._auth.resource:
             publish_metadata(self._auth, app, prefix, self._entry_paths)
         if isinstance(self._auth, Login):
             add_login_routes(self._auth, state_of(self._server), app, prefix, self._entry_paths)
