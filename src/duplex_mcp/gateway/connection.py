@@ -275,6 +275,8 @@ class UpstreamConnection:
         self.started = self.last_used = time.monotonic()
         self.users = 0
         """How many calls, subscriptions and fetches of lists hold it."""
+        self.subscriptions = 0
+        """How many of those have no end of their own."""
         self.has_state = False
         """Whether a call has run on it that may have left something there for its owner."""
         self.takes_turns = True

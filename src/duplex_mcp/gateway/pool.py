@@ -11,7 +11,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 from duplex_mcp.client.timing import Background, Deadline
 from duplex_mcp.gateway.connection import (
@@ -61,6 +61,10 @@ GROUP_BYTES = 2048
 WATCHER = GroupKey("(gateway)", "", "")
 """The key of the connection on which the gateway hears of changes while no caller has one."""
 _STATELESS_HTTP = "stateless"
+REPLACED = "its entry in the gateway's file has changed"
+
+Losses: TypeAlias = dict[GroupKey, dict[str | None, str]]
+"""Each group's `lost`."""
 
 
 @dataclass(slots=True, eq=False)
@@ -435,7 +439,9 @@ class Pool:
         self, group: Group, downstream: Downstream | None, account: Account, *, evict: bool
     ) -> UpstreamConnection:
         if self.is_closed:
-            raise UpstreamError(CONNECTION_CLOSED, "The gateway is shutting down")
+            raise UpstreamError(
+                CONNECTION_CLOSED, "The gateway is closing its connections to it. This call has not run."
+            )
         delay, is_shared = group.seconds_to_wait(), group.key.owner == SHARED
         self._check_share(group)
         self._make_room(group, evict=evict)
@@ -648,8 +654,7 @@ class Pool:
             return
         connection.closing.set_result(None)
         if cause and connection.has_state:
-            roots = connection.roots if is_user(connection.key.owner) and not connection.key.variant else None
-            self._groups[connection.key].lost[roots] = cause
+            self._groups[connection.key].lost[_roots_of_state(connection)] = cause
         for session in connection.clients:
             if self._homes.get(session) is connection:
                 del self._homes[session]
@@ -660,6 +665,30 @@ class Pool:
         self._offer_room()
         if not connection.opened.done() and (life := self._lives[connection]) is not asyncio.current_task():
             asyncio.get_running_loop().call_soon(life.cancel)  # after its first step, so that its clean-up runs
+
+    def losses(self) -> Losses:
+        """Whose state would be gone, or is gone untold, if this pool were closed."""
+        losses = {key: dict(group.lost) for key, group in self._groups.items() if group.lost}
+        for connection in self._open:
+            if connection.has_state:
+                losses.setdefault(connection.key, {})[_roots_of_state(connection)] = REPLACED
+        return losses
+
+    def inherit(self, losses: Losses) -> None:
+        """Take on telling the owners of a pool that this one replaces."""
+        for key, lost in losses.items():
+            self._group(key).lost.update(lost)
+            self._empty_groups.pop(key, None)
+            self._note_empty(key)
+
+    async def close_when_unused(self) -> None:
+        """Open no more connections, and close each once its calls are over."""
+        self.is_closed = True
+        while self._open:
+            for connection in list(self._open):
+                if connection.users <= connection.subscriptions and not self._groups[connection.key].waiters:
+                    self.close(connection, REPLACED)
+            await asyncio.sleep(FIRST_DELAY)
 
     async def close_all(self) -> None:
         self.is_closed = True
@@ -675,6 +704,10 @@ class Pool:
 def is_user(owner: str) -> bool:
     """Whether an owner is a principal, as `owner_of` writes one, and not a session or a pipe."""
     return owner.startswith("[")
+
+
+def _roots_of_state(connection: UpstreamConnection) -> str | None:
+    return connection.roots if is_user(connection.key.owner) and not connection.key.variant else None
 
 
 def state_lost(cause: str) -> UpstreamError:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import count
@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 from duplex_mcp.backends.base import WorkerMessage
 from duplex_mcp.gateway.downstream import Recipient
 from duplex_mcp.gateway.options import UpstreamError, digest, logger
-from duplex_mcp.gateway.pool import state_lost
+from duplex_mcp.gateway.pool import REPLACED, state_lost
 from duplex_mcp.protocol.errors import CALL_LOST, INTERNAL_ERROR, MCPError, error_from_wire
 from duplex_mcp.protocol.json_limits import size_in_memory
 from duplex_mcp.protocol.jsonrpc import JSONObject
@@ -30,17 +30,19 @@ Serve: TypeAlias = Callable[[JSONObject, Recipient], Awaitable[Any]]
 class Holders:
     """The record, in the backend, of which worker holds each owner's connections to one upstream.
 
-    A record outlives its worker. That is how the next one knows that the owner's state is gone.
+    A record outlives its worker. That is how the next one knows that the owner's state is gone. So does a
+    record under one of `earlier_ids`, which the upstream had before its entry was changed.
     """
 
-    def __init__(self, upstream_id: str, services: Services) -> None:
+    def __init__(self, upstream_id: str, services: Services, earlier_ids: Sequence[str]) -> None:
         self._upstream_id = upstream_id
+        self._earlier_ids = [each for each in earlier_ids if each != upstream_id]
         self._backend = services.backend
         self._messenger = services.messenger
         self._renewed = OrderedDict[str, float]()
 
-    def _key(self, owner: str) -> str:
-        return f"gateway-holder:1:{digest(f'{self._upstream_id} {owner}')}"
+    def _key(self, owner: str, upstream_id: str | None = None) -> str:
+        return f"gateway-holder:1:{digest(f'{upstream_id or self._upstream_id} {owner}')}"
 
     async def find(self, owner: str, on_takeover: Callable[[], None], *, claims: bool, is_call: bool) -> str | None:
         """The other worker that holds the owner's connections. With None, this one serves the request.
@@ -51,20 +53,25 @@ class Holders:
         while True:
             stored = await backend.get(key)
             holder, _, is_lost = (stored or b"").decode().partition(" ")
+            earlier: list[str] = []
             if holder and holder != me and await self._messenger.is_alive(holder):
                 if not (is_lost and is_call):
                     return holder
             elif not claims or (holder == me and not (is_lost and is_call) and not self._is_due(key)):
                 return None
             elif holder != me:
-                holder, is_lost = me, "lost" if holder else ""
+                keys = (self._key(owner, each) for each in self._earlier_ids)
+                earlier = [each for each in keys if await backend.get(each)]
+                holder, is_lost = me, "lost" if holder or earlier else ""
                 if is_lost:
                     on_takeover()
             record = f"{holder} lost" if is_lost and not is_call else holder
             write = partial(backend.replace, key, stored) if stored else partial(backend.add, key)
             if await write(record.encode(), ttl=HOLDER_TTL):
+                for each in earlier:
+                    await backend.delete(each)
                 if is_lost and is_call:
-                    raise state_lost("the gateway's process that held it has stopped")
+                    raise state_lost(REPLACED if earlier else "the gateway's process that held it has stopped")
                 return None
 
     def _is_due(self, key: str) -> bool:

@@ -19,12 +19,14 @@ async def subscribe(pool: Pool, downstream: Downstream, account: Account, uri: s
     """Pass on a resource's updates until its connection ends. The first call of `on_update` says that it has begun."""
     connection = await pool.connection_of(downstream, account)
     connection.users += 1
+    connection.subscriptions += 1
     try:
         async with connection.client.watch(resources=[uri]) as changes:
             await on_update(uri)
             async for change in changes:
                 await on_update(change.uri or uri)
     finally:
+        connection.subscriptions -= 1
         pool.release(connection)
 
 
@@ -59,6 +61,7 @@ async def keep_watching_lists(pool: Pool, tried: asyncio.Event) -> None:
         with suppress(MCPError):
             connection = pool.watcher()
             connection.users += 1
+            connection.subscriptions += 1
             await pool.wait_until_open(connection)
             connection.announces_changes, waits = True, backoff(MAX_DELAY)
             pool.succeeded(connection)

@@ -1,21 +1,24 @@
 """An upstream while the gateway runs. Each operation is done in the worker that holds its owner's connection."""
 
 import asyncio
+import contextvars
 import json
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
+from weakref import WeakValueDictionary
 
 from duplex_mcp.backends.base import SessionRecord, WorkerMessage
 from duplex_mcp.client.parsing import read_valid_part
+from duplex_mcp.client.timing import Background
 from duplex_mcp.gateway.calls import UpstreamRequest, forward
 from duplex_mcp.gateway.connection import SHARED, SPARE, GroupKey, Lease, in_own_words
 from duplex_mcp.gateway.downstream import NO_ROOTS, ClientRoots, Downstream, LocalRecipient, Recipient
 from duplex_mcp.gateway.lists import Entry, Links, Lists
 from duplex_mcp.gateway.options import Account, ProxyOptions, UpstreamError, digest
-from duplex_mcp.gateway.pool import WATCHER, Pool, is_user
+from duplex_mcp.gateway.pool import WATCHER, Losses, Pool, is_user
 from duplex_mcp.gateway.relay import Holders, Relay
 from duplex_mcp.gateway.subscriptions import keep_subscribed, keep_watching_lists, subscribe
 from duplex_mcp.protocol.errors import (
@@ -46,6 +49,7 @@ START_GRACE = 0.2
 """How long the gateway's start waits for its own connection, so that a nearby upstream's first change is heard."""
 
 MAX_INSTRUCTIONS = 64 * 1024
+EARLIER_IDS_KEPT = 16
 
 _SKILL_RESULTS: dict[str, type[Model]] = {
     SKILLS_LIST: skills.ListSkillsResult,
@@ -54,15 +58,28 @@ _SKILL_RESULTS: dict[str, type[Model]] = {
 }
 
 
+class _Retired(NamedTuple):
+    """What an upstream that was taken out leaves for the next one of its name."""
+
+    ids: list[str]
+    losses: Losses
+    successor: "asyncio.Future[Upstream]"
+
+
 class Upstreams:
     """The upstreams of one worker, and what they share."""
 
-    _by_worker: ClassVar[dict[int, "Upstreams"]] = {}
+    # The worker's messenger keeps each alive.
+    _by_worker: ClassVar[WeakValueDictionary[int, "Upstreams"]] = WeakValueDictionary()
 
     def __init__(self, services: Services) -> None:
         self.services: Services | None = services
         self.backend = services.backend
         self.by_id: dict[str, Upstream] = {}
+        self.retired: dict[str, _Retired] = {}
+        """By name."""
+        self.background = Background()
+        """The subscriptions, which outlast an upstream that is replaced."""
         self.roots = ClientRoots(services)
         self.relay = Relay(services, self._serve)
         services.messenger.on("closed", lambda message: self._client_left(message["session"]))
@@ -87,14 +104,9 @@ class Upstreams:
         self.by_id[upstream_id] = upstream
         return upstream_id
 
-    def remove(self, upstream_id: str) -> None:
-        del self.by_id[upstream_id]
-        if not self.by_id:
-            del self._by_worker[id(self.services)]
-
     async def _serve(self, body: JSONObject, recipient: Recipient) -> Any:
         if (upstream := self.by_id.get(body["upstream"])) is None:
-            raise MCPError(CALL_LOST, "The gateway's process that held the connection is stopping")
+            raise MCPError(CALL_LOST, "The gateway's process that held the connection has closed it")
         return await upstream.serve_relayed(body, recipient)
 
     def _client_left(self, client: str) -> None:
@@ -118,7 +130,15 @@ class Upstream:
         self._all = Upstreams.of(services)
         self._id = self._all.add(self, options)
         self._pool = Pool(options, services, self._announce)
-        self._holders = Holders(self._id, services) if services.backend.shared and options.stateful else None
+        earlier = self._all.retired.pop(options.name, None)
+        self._ids = [*(earlier.ids[-EARLIER_IDS_KEPT:] if earlier else ()), self._id]
+        is_held = services.backend.shared and options.stateful
+        self._holders = Holders(self._id, services, self._ids) if is_held else None
+        self._successor: asyncio.Future[Upstream] | None = None
+        self._closing: asyncio.Task[None] | None = None
+        if earlier:
+            self._pool.inherit(earlier.losses)
+            earlier.successor.set_result(self)
         self.lists = Lists(options, services, self._pool, self._announce)
         self.links = Links(self._id, services)
         self.recent: dict[tuple[FeatureKind, str], Feature] = {}
@@ -137,8 +157,27 @@ class Upstream:
             with suppress(TimeoutError):
                 await asyncio.wait_for(tried.wait(), START_GRACE)
 
+    def retire(self) -> None:
+        """Let running calls finish, and leave all else to the next upstream of this name."""
+        del self._all.by_id[self._id]
+        self._successor = asyncio.get_running_loop().create_future()
+        self._all.retired[self.options.name] = _Retired(self._ids, self._pool.losses(), self._successor)
+        self._closing = self.services.spawner.spawn(self._pool.close_when_unused())
+
+    async def _current(self, seconds: float | None) -> "Upstream":
+        """This upstream, or the one that has taken its place."""
+        upstream = self
+        while successor := upstream._successor:
+            if not (await asyncio.wait([successor], timeout=seconds))[0]:
+                raise UpstreamError(CALL_LOST, "It was taken out of the gateway. This call has not run.")
+            upstream = successor.result()
+        return upstream
+
     async def close(self) -> None:
-        self._all.remove(self._id)
+        if self._closing:  # it may be serving calls that came to other workers
+            await asyncio.wait([self._closing])
+        else:
+            del self._all.by_id[self._id]
         self.links.close()
         await self._pool.close_all()
 
@@ -271,7 +310,10 @@ class Upstream:
 
     async def call(self, ctx: Context, request: UpstreamRequest) -> JSONObject:
         is_call = request.method != COMPLETION_COMPLETE
-        downstream, account, holder = await self._locate(ctx, claims=True, is_call=is_call)
+        if not self._successor:
+            downstream, account, holder = await self._locate(ctx, claims=True, is_call=is_call)
+        if self._successor:  # as when the user was being asked to confirm
+            return await (await self._current(self.options.start_timeout)).call(ctx, request)
         recipient = LocalRecipient(ctx, self.services)
         if holder is None:
             result = await self._call(downstream, account, request, recipient)
@@ -337,13 +379,16 @@ class Upstream:
     @asynccontextmanager
     async def watch(self, ctx: Context, uri: str, on_update: OnUpdate) -> AsyncIterator[None]:
         async def subscribe_once(on_update: OnUpdate) -> None:
-            downstream, account, holder = await self._locate(ctx, claims=True)
+            upstream = await self._current(None)
+            downstream, account, holder = await upstream._locate(ctx, claims=True)
             if holder is None:
-                await subscribe(self._pool, downstream, account, uri, on_update)
+                await subscribe(upstream._pool, downstream, account, uri, on_update)
             else:
-                await self._relay(holder, downstream, _Subscriber(on_update), "subscribe", uri)
+                await upstream._relay(holder, downstream, _Subscriber(on_update), "subscribe", uri)
 
-        keeper = self._pool.spawn(keep_subscribed(subscribe_once, on_update, tried := asyncio.Event()))
+        keeper = self._all.background.spawn(
+            keep_subscribed(subscribe_once, on_update, tried := asyncio.Event()), contextvars.Context()
+        )
         try:
             with suppress(TimeoutError):
                 await asyncio.wait_for(tried.wait(), self.services.limits.provider_timeout)

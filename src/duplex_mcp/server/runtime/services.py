@@ -27,20 +27,85 @@ current_services: ContextVar["Services"] = ContextVar("duplex_mcp_services")
 """Set while a worker enters lifespans, for a provider that runs in several workers of one process."""
 
 
+class _LifespanTask:
+    """A lifespan in a task of its own. Cancel scopes must end in the order in which one task entered them, so this
+    is what lets it end before those that started later."""
+
+    def __init__(self, lifespan: AbstractAsyncContextManager[object], on_abort: Callable[[], None]) -> None:
+        self._lifespan = lifespan
+        self._on_abort = on_abort
+
+    async def __aenter__(self) -> object:
+        loop = asyncio.get_running_loop()
+        self._release: asyncio.Future[BaseException | None] = loop.create_future()
+        entered: asyncio.Future[object] = loop.create_future()
+        self._task = loop.create_task(self._hold(entered))
+        either: list[asyncio.Future[Any]] = [entered, self._task]
+        try:
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            self._release.cancel()
+            self._task.cancel()
+            await asyncio.wait([self._task])
+            raise
+        if not entered.done():
+            raise self._task.result() or asyncio.CancelledError
+        return entered.result()
+
+    async def _hold(self, entered: asyncio.Future[object]) -> BaseException | None:
+        """Returns its failure, since a task that raises SystemExit stops the event loop."""
+        try:
+            async with self._lifespan as state:
+                entered.set_result(state)
+                if error := await asyncio.shield(self._release):
+                    raise error
+        except (Exception, SystemExit) as error:
+            return error
+        finally:
+            del self._lifespan
+            if entered.done() and not self._release.done():
+                self._on_abort()
+        return None
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        is_first = not self._release.done()
+        if is_first:
+            self._release.set_result(error if isinstance(error, Exception) else None)
+        await asyncio.wait([self._task])
+        if is_first and not self._task.cancelled() and (failure := self._task.result()) and failure is not error:
+            raise failure
+
+
 class Lifespans:
     """What each lifespan yielded. Owners are told apart by identity, since a provider need not be hashable."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_abort: Callable[[], None]) -> None:
+        self._on_abort = on_abort
         self._states: dict[int, object] = {}
-        self._failed: set[int] = set()
+        self._tasks: dict[int, tuple[object, _LifespanTask]] = {}
+        self._failed: dict[int, object] = {}  # each owner is kept, so that no other object gets its id
         self._changed = asyncio.Event()
 
     async def enter(self, owner: object, lifespan: AbstractAsyncContextManager[object], stack: AsyncExitStack) -> None:
-        self._states[id(owner)] = await stack.enter_async_context(lifespan)
+        """The first one, that of the server being served, runs in the worker's task and lasts as long as it does."""
+        task = _LifespanTask(lifespan, self._on_abort) if self._states else None
+        self._states[id(owner)] = await stack.enter_async_context(task or lifespan)
+        if task:
+            self._tasks[id(owner)] = owner, task
         self._changed.set()
 
+    def owners(self) -> list[object]:
+        """Those whose lifespans can be ended early, in the order in which they started."""
+        return [owner for owner, _ in self._tasks.values()]
+
+    async def leave(self, owner: object) -> None:
+        """End one lifespan while the worker goes on."""
+        if found := self._tasks.pop(id(owner), None):
+            del self._states[id(owner)]
+            await found[1].__aexit__(None, None, None)
+
     def mark_failed(self, owner: object) -> None:
-        self._failed.add(id(owner))
+        self._failed[id(owner)] = owner
         self._changed.set()
 
     def has_started(self, owner: object) -> bool:

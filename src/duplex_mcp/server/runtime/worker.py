@@ -96,6 +96,7 @@ class Startup:
         self._lifespans = services.lifespans
         self._on_change = on_change
         self._deadline: asyncio.Timeout | None = None
+        self._leaving: set[int] = set()
 
     async def start(self, stack: AsyncExitStack) -> None:
         """Enter every lifespan. A failure, or a clash of names, stops the start."""
@@ -124,6 +125,32 @@ class Startup:
                         self._on_change(kind)
             finally:
                 self._deadline = None
+
+    def stop_removed(self) -> None:
+        """End the lifespans of what was taken out, once the calls that may still be using it have finished."""
+        calls = self._services.calls
+        removed = [each for each in self._removed() if id(each) not in self._leaving]
+        running = set(calls.foreground)
+
+        async def stop() -> None:
+            try:
+                await calls.wait_until(lambda: running.isdisjoint(calls.foreground), None)
+                for owner in reversed(removed):
+                    if any(owner is each for each in self._removed()):  # it may have been included again
+                        try:
+                            await self._lifespans.leave(owner)
+                        except Exception:
+                            logger.exception("The lifespan of %r failed as it ended", owner)
+            finally:
+                self._leaving.difference_update(map(id, removed))
+
+        if removed:
+            self._leaving.update(map(id, removed))
+            self._services.spawner.spawn(stop())
+
+    def _removed(self) -> list[object]:
+        present = {id(owner) for owner, _ in self._all()}
+        return [owner for owner in self._lifespans.owners() if id(owner) not in present]
 
     def interrupt(self) -> None:
         """Give up on a lifespan that is still starting, since the worker stops."""
@@ -185,7 +212,7 @@ class Worker:
             pending=PendingRequests(messenger, keyring, backend),
             keyring=keyring,
             revocations=Revocations(lambda: state.logins, messenger, spawner, self.calls),
-            lifespans=Lifespans(),
+            lifespans=Lifespans(self._begin_stopping),
             tracing=Tracing(catalog.has_function_named),
             extensions=lambda: [each for server in catalog.tree for each in server.settings.extensions.values()],
             start_call=lambda exchange, open_channel: self.dispatcher.start_call(exchange, open_channel),
@@ -242,6 +269,7 @@ class Worker:
                         self._wake.clear()
                         if not self._stopping:
                             await self._startup.start_new(stack)
+                            self._startup.stop_removed()
                 finally:
                     await self.drain(0)
                     await self._hooks.close()
@@ -258,10 +286,13 @@ class Worker:
             if not self.started:
                 self.life.result()
 
-    async def stop(self) -> None:
+    def _begin_stopping(self) -> None:
         self._stopping = True
         self._wake.set()
         self._startup.interrupt()
+
+    async def stop(self) -> None:
+        self._begin_stopping()
         if self.started:
             await asyncio.shield(self.life)
         else:
