@@ -34,7 +34,7 @@ class Holders:
     record under one of `earlier_ids`, which the upstream had before its entry was changed.
     """
 
-    def __init__(self, upstream_id: str, services: Services, earlier_ids: Sequence[str]) -> None:
+    def __init__(self, upstream_id: str, services: Services, earlier_ids: Sequence[str] = ()) -> None:
         self._upstream_id = upstream_id
         self._earlier_ids = [each for each in earlier_ids if each != upstream_id]
         self._backend = services.backend
