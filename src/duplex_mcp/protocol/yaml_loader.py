@@ -1,6 +1,7 @@
-"""YAML as OpenAPI and skills need it: version 1.2, with JSON's types and keys that are strings."""
+"""YAML as OpenAPI, skills and configurations need it: version 1.2, with JSON's types and keys that are strings."""
 
 import re
+from decimal import Decimal
 from typing import Any, ClassVar
 
 import yaml
@@ -40,6 +41,21 @@ class _CoreLoader(_Loader):
         return str(key)
 
 
+class _ConfigLoader(_Loader):
+    """For a file that decides access, in which a repeated key must not replace the first one unseen."""
+
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        if not hasattr(node, "is_checked"):  # once it is merged, a node may rightly repeat a key of its anchor
+            vars(node)["is_checked"] = True
+            seen = set()
+            for key, _ in node.value:
+                if (name := self.construct_scalar(key)) in seen:
+                    problem = f"the key {name!r:.100} is there twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(name)
+        super().flatten_mapping(node)
+
+
 def _construct_int(loader: _CoreLoader, node: yaml.ScalarNode) -> int:
     text = str(loader.construct_scalar(node))
     return int(text, 0 if text.startswith(("0o", "0x")) else 10)
@@ -64,19 +80,32 @@ for _loader, _patterns in _SCHEMAS.items():
 for _tag in ("timestamp", "binary"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
 _CoreLoader.add_constructor("tag:yaml.org,2002:int", _construct_int)
+_ConfigLoader.add_constructor("tag:yaml.org,2002:float", lambda _, node: Decimal(node.value))
 
 
 def load_yaml(text: str, name: str, max_aliased: int = MAX_ALIASED_VALUES, *, core_schema: bool = False) -> Any:
     """Plain data. Raises ValueError, with `name` and the place of the mistake."""
+    return _load(text, name, max_aliased, _CoreLoader if core_schema else _Loader)
+
+
+def load_config_yaml(text: str, name: str) -> Any:
+    """As `load_yaml`, but a repeated key is a mistake, a float is a Decimal, and no error quotes the text."""
+    return _load(text, name, MAX_ALIASED_VALUES, _ConfigLoader)
+
+
+def _load(text: str, name: str, max_aliased: int, loader: type[_Loader]) -> Any:
     try:
         _check_size(text, max_aliased)
-        return yaml.load(text, _CoreLoader if core_schema else _Loader)
+        return yaml.load(text, loader)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         place = f"{name}, line {mark.line + 1}, column {mark.column + 1}" if mark else name
         found = f", at {text[mark.index : mark.index + 20]!r}" if mark else ""  # which shows a tab as \t
+        if loader is _ConfigLoader:  # the text may be a secret
+            is_variable = mark and text[mark.index - 1 : mark.index + 1] == "${"
+            found = '. Between braces or brackets, a variable needs quotes: "${NAME}"' if is_variable else ""
         raise ValueError(f"{place}: {error.problem}{found}") from None
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, ArithmeticError) as error:
         raise ValueError(f"{name}: {error}") from None
 
 

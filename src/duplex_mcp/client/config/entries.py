@@ -122,8 +122,10 @@ def _transport_of(entry: Mapping[str, object], *, has_url: bool) -> TransportNam
 
 
 def _environment_of(entry: Mapping[str, object], variables: Variables) -> dict[str, str]:
-    file = entry.get("envFile")
-    from_file = read_env_file(variables.workspace / _path(file, "envFile", variables)) if file else {}
+    from_file = {}
+    if file := entry.get("envFile"):
+        variables.files_read.append(path := variables.workspace / _path(file, "envFile", variables))
+        from_file = read_env_file(path)
     variables = replace(variables, own=from_file)
     return _passed_on(entry) | from_file | _texts(entry, "environment", variables) | _texts(entry, "env", variables)
 

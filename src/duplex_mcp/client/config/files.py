@@ -1,4 +1,4 @@
-"""Reading a host's JSON, TOML and `.env` files, and looking into what they hold."""
+"""Reading a host's JSON, YAML, TOML and `.env` files, and looking into what they hold."""
 
 import io
 import json
@@ -7,33 +7,67 @@ import tomllib
 from collections.abc import Mapping
 from decimal import Decimal
 from pathlib import Path
+from typing import NamedTuple
 
 from duplex_mcp.limits import MIB
 
 MAX_FILE_BYTES = 128 * MIB
 """Claude Code keeps its history in the same file as its servers."""
 
+YAML_SUFFIXES = (".yaml", ".yml")
+
 
 class ConfigError(ValueError):
     """A configuration file, or one server's entry in it, cannot be used. The message names the place."""
 
 
-def read_document(path: Path, *, may_be_empty: bool = False) -> object:
-    """A file of TOML, or of JSON that may have comments and trailing commas."""
+class Repeat(NamedTuple):
+    """A key that a JSON object has twice, and the value that the second one replaced."""
+
+    holder: Mapping[str, object]
+    key: str
+    lost: object
+
+
+def read_document(path: Path, *, may_be_empty: bool = False, repeats: list[Repeat] | None = None) -> object:
+    """A file of TOML, YAML, or JSON that may have comments and trailing commas.
+
+    Hosts accept a repeated key in JSON, so it is only added to `repeats`. In the other formats it is an error.
+    """
     import rapidjson
+
+    class Object(dict[str, object]):
+        def __setitem__(self, key: str, value: object) -> None:
+            if key in self and repeats is not None:
+                repeats.append(Repeat(self, key, self[key]))
+            super().__setitem__(key, value)
+
+    class Decoder(rapidjson.Decoder):
+        start_object = Object
 
     text = read_text(path)
     if may_be_empty and not text.strip():
         return {}
+    if path.suffix.lower() in YAML_SUFFIXES:
+        return _parse_yaml(text, path)
     try:
         # Decimals keep a version such as 1.10 as it was typed.
         if path.suffix.lower() == ".toml":
             return tomllib.loads(text, parse_float=Decimal)
-        return rapidjson.loads(
-            text, parse_mode=rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS, number_mode=rapidjson.NM_DECIMAL
-        )
+        return (rapidjson.Decoder if repeats is None else Decoder)(
+            parse_mode=rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS, number_mode=rapidjson.NM_DECIMAL
+        )(text)
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path}{_with_line(str(error), text)}") from None
+
+
+def _parse_yaml(text: str, path: Path) -> object:
+    from duplex_mcp.protocol.yaml_loader import load_config_yaml
+
+    try:
+        return load_config_yaml(text, str(path))
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
 
 
 def read_env_file(path: Path) -> dict[str, str]:

@@ -190,7 +190,7 @@ _OPENCODE = HostFormat(
     checks=(restrictions.opencode_permissions,),
 )
 # Claude Desktop's file, a mapping, or a file of any other name. It may be a copy of any host's.
-_OTHER = HostFormat(syntax=_COMMON, checks=(*_CLAUDE_CODE.checks, *_VS_CODE.checks, *_GEMINI_CHECKS))
+OTHER = HostFormat(syntax=_COMMON, checks=(*_CLAUDE_CODE.checks, *_VS_CODE.checks, *_GEMINI_CHECKS))
 
 _FORMATS = (_CLAUDE_CODE, _VS_CODE, _CURSOR, _GEMINI, _COPILOT, _CODEX, _ZED, _OPENCODE)
 
@@ -226,7 +226,7 @@ def format_of(path: Path | None, document: object) -> tuple[HostFormat, Path | N
     for host in _FORMATS:
         if host.section and is_section(find(document, host.section)):
             return host, None
-    return _OTHER, None
+    return OTHER, None
 
 
 def is_section(value: object) -> bool:

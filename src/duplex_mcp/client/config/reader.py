@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from duplex_mcp.client.config.entries import URL_KEYS, ServerConfig, parse_entry
-from duplex_mcp.client.config.files import ConfigError, find, find_mapping, find_nearest, read_document, read_env_file
+from duplex_mcp.client.config.files import ConfigError, find, find_nearest, read_document, read_env_file
 from duplex_mcp.client.config.formats import PLUGIN_MANIFESTS, HostFormat, existing_files, format_of, is_section
 from duplex_mcp.client.config.restrictions import Restrictions, check_entry
 from duplex_mcp.client.config.variables import Variables
@@ -67,45 +67,78 @@ def read_config(
         ConfigError: The file cannot be read, or is not a configuration. A bad entry goes to `errors` instead.
     """
     path = None if isinstance(source, Mapping) else _absolute(source)
-    document, origin = (read_document(path), str(path)) if path else (source, "The configuration")
-    host, holder = format_of(path, document)
-    project = _absolute(workspace) if workspace else holder
-    root = project or Path.cwd()
-    plugin = _plugin_of(path) if path else None
-    # A plugin runs in the user's project, and not in its own folder.
-    users_project = Path.cwd() if plugin and not workspace else root
-    variables = _variables(host, document, root, users_project, path.parent if path else root, plugin, inputs or {})
-
-    projects = list(dict.fromkeys([root, users_project, holder or root]))
-    settings = _settings(_SettingsFile(origin, document), path, host, projects)
-
+    file = HostFile(path, read_document(path) if path else source, inputs=inputs, workspace=workspace)
     config = HostConfig()
-    for name, entry in _entries(document, _for_project(document, root), host, origin).items():
+    for name, entry in file.entries.items():
         try:
-            outcome: ServerConfig | ConfigError = parse_entry(name, entry, variables, project)
+            if server := file.server(name, entry, file.variables):
+                config.servers[name] = server
+            else:
+                config.disabled.append(name)
         except ConfigError as error:
-            outcome = error
+            config.errors[name] = ConfigError(f"Server {name!r}: {error}")
+    return config
+
+
+class HostFile:
+    """A configuration's content, with its host's variables and settings. The options are those of `read_config`."""
+
+    def __init__(
+        self,
+        path: Path | None,
+        document: object,
+        *,
+        inputs: Mapping[str, str] | None = None,
+        workspace: str | os.PathLike[str] | None = None,
+    ) -> None:
+        origin = str(path or "The configuration")
+        self._name = path.name if path else None
+        self.host, self.holder = format_of(path, document)
+        self._project = _absolute(workspace) if workspace else self.holder
+        root = self._project or Path.cwd()
+        self._plugin = plugin = _plugin_of(path) if path else None
+        # A plugin runs in the user's project, and not in its own folder.
+        users_project = Path.cwd() if plugin and not workspace else root
+        folder = path.parent if path else root
+        self.variables = _variables(self.host, document, root, users_project, folder, plugin, inputs or {})
+        projects = list(dict.fromkeys([root, users_project, self.holder or root]))
+        self._settings = _settings(_SettingsFile(origin, document), path, self.host, projects)
+        self.variables.files_read.extend(Path(each.origin) for each in self._settings if path)
+        self.sections = _sections(document, _for_project(document, root), self.host, origin)
+        """The entries under each key that holds some. The key is empty if they are at the top."""
+        self.entries = {name: entry for section in self.sections.values() for name, entry in section.items()}
+
+    def server(self, name: str, entry: object, variables: Variables) -> ServerConfig | None:
+        """An entry as a server, or None if it is turned off. Raises ConfigError if it cannot be used."""
+        try:
+            server = parse_entry(name, entry, variables, self._project)
+        except ConfigError:
+            if self.restrictions(name, entry, None).is_disabled:
+                return None
+            raise
+        restrictions = self.restrictions(name, entry, server.target)
+        if restrictions.is_disabled:
+            return None
+        if restrictions.asks:
+            logger.warning("Server %r: the tools for which its host's settings ask the user are left out", name)
+        return replace(server, tool_filter=restrictions.tool_filter())
+
+    def restrictions(self, name: str, entry: object, target: str | list[str] | None) -> Restrictions:
+        """What the entry and the settings forbid. Raises ConfigError if that cannot be honoured, unless it is off."""
         restrictions = Restrictions(
             name=name,
-            target=outcome.target if isinstance(outcome, ServerConfig) else None,
-            project=holder,
-            plugin=plugin.name if plugin else None,
-            is_users_own=path is not None and path.name == ".claude.json",
-            is_managed=path is not None and path.name == "managed-mcp.json",
+            target=target,
+            project=self.holder,
+            plugin=self._plugin.name if self._plugin else None,
+            is_users_own=self._name == ".claude.json",
+            is_managed=self._name == "managed-mcp.json",
         )
         try:
-            _restrict(restrictions, entry, host, settings)
-        except ConfigError as error:
-            outcome = error
-        if restrictions.is_disabled:
-            config.disabled.append(name)
-        elif isinstance(outcome, ConfigError):
-            config.errors[name] = ConfigError(f"Server {name!r}: {outcome}")
-        else:
-            config.servers[name] = replace(outcome, tool_filter=restrictions.tool_filter())
-            if restrictions.asks:
-                logger.warning("Server %r: the tools for which its host's settings ask the user are left out", name)
-    return config
+            _restrict(restrictions, entry, self.host, self._settings)
+        except ConfigError:
+            if not restrictions.is_disabled:
+                raise
+        return restrictions
 
 
 def _restrict(server: Restrictions, entry: object, host: HostFormat, settings: Sequence[_SettingsFile]) -> None:
@@ -130,7 +163,7 @@ def _restrict(server: Restrictions, entry: object, host: HostFormat, settings: S
         )
 
 
-def _entries(document: object, local: object, host: HostFormat, origin: str) -> dict[str, object]:
+def _sections(document: object, local: object, host: HostFormat, origin: str) -> dict[str, dict[str, object]]:
     if not isinstance(document, Mapping):
         raise ConfigError(f"{origin} must hold an object, with `mcpServers` or `servers` in it")
     sections = {"/".join(keys): find(document, *keys) for keys in _SECTIONS}
@@ -142,13 +175,19 @@ def _entries(document: object, local: object, host: HostFormat, origin: str) -> 
             sections = {"": document}
         elif document and "projects" not in document and "mcp" not in document:
             raise ConfigError(f"{origin} has no `mcpServers`, `servers`, `mcp_servers`, `context_servers` or `mcp`")
-    entries: dict[str, object] = {}
     for place, section in sections.items():
         if section and not isinstance(section, Mapping):
             raise ConfigError(f"{origin}: `{place}` must be an object, with one key for each server")
-        entries.update(find_mapping(section))
-    # Plain JSON has no comments, so people write them as keys.
-    return {name: entry for name, entry in entries.items() if not (name[:1] in "/_$#" and isinstance(entry, str))}
+    return {
+        place: {name: each for name, each in section.items() if not (is_comment(name) and isinstance(each, str))}
+        for place, section in sections.items()
+        if isinstance(section, Mapping)
+    }
+
+
+def is_comment(key: str) -> bool:
+    """Plain JSON has no comments, so people write them as keys."""
+    return key[:1] in "/_$#"
 
 
 def _settings(own: _SettingsFile, path: Path | None, host: HostFormat, projects: Sequence[Path]) -> list[_SettingsFile]:
@@ -208,6 +247,7 @@ def _variables(
         predefined=predefined,
         exported={name: value for name, value in of_plugin.items() if name == "CLAUDE_PLUGIN_ROOT"},
         inputs=inputs,
+        files_read=env_files[:1],
         input_defaults={
             str(each.get("id")): str(each["default"]) for each in declared if find(each, "default") is not None
         },

@@ -41,6 +41,8 @@ class Syntax:
     """`${env:NAME}`, `${input:ID}`, `${workspaceFolder}` and the like. An entry's own variables can be used too."""
     tagged: bool = False
     """`{env:NAME}` and `{file:PATH}`."""
+    files: bool = False
+    """`${file:PATH}`, which only the gateway has."""
     empty_is_unset: bool = True
     """Whether a default also takes the place of an empty value."""
 
@@ -67,6 +69,10 @@ class Variables:
     input_defaults: Mapping[str, str]
     own: Mapping[str, str] = field(default_factory=dict)
     """The entry's `env` and `envFile`."""
+    files_read: list[Path] = field(default_factory=list)
+    """The files from which values were taken, or could not be."""
+    names_read: set[str] = field(default_factory=set)
+    """The environment variables that were looked up."""
 
     def expand(self, text: str, use: Use, depth: int = 0) -> str:
         """Replace each variable once. A value is never expanded again."""
@@ -99,6 +105,8 @@ class Variables:
     def _braced(self, variable: str, use: Use, depth: int) -> str | None:
         """The value of `${...}`, or None if it is left for the program."""
         body = variable[2:-1]
+        if self.syntax.files and body.startswith("file:") and not body.startswith("file:-"):
+            return self._file(body.removeprefix("file:"), depth)
         if self.syntax.editor and (found := _OF_EDITOR.fullmatch(body)):
             kind, name = found["kind"], found["name"]
             if kind == "input":
@@ -107,7 +115,7 @@ class Variables:
                 return str(self.workspace)
             if kind != "env":
                 raise ConfigError(f"only the editor knows the value of ${{{kind}:{name:.100}}}")
-            value = self.own.get(name, self.environment.get(name))
+            value = self.own.get(name, self._from_environment(name))
         elif self.syntax.braced and (found := _NAME.fullmatch(body)):
             value = self._look_up(found["name"])
         elif self._is_for_program(body, use):
@@ -127,15 +135,23 @@ class Variables:
     def _tagged(self, variable: str, use: Use, depth: int) -> str:
         kind, _, key = variable[1:-1].partition(":")
         if kind == "file":
-            return read_text(self.folder / os.path.expanduser(self.expand(key, "value", depth + 1))).strip()
-        if key not in self.environment:
+            return self._file(key, depth)
+        if (value := self._from_environment(key)) is None:
             raise _not_set(key)
-        return self.environment[key]
+        return value
+
+    def _file(self, name: str, depth: int) -> str:
+        self.files_read.append(path := self.folder / os.path.expanduser(self.expand(name, "value", depth + 1)))
+        return read_text(path).strip()
+
+    def _from_environment(self, name: str) -> str | None:
+        self.names_read.add(name)
+        return self.environment.get(name)
 
     def _look_up(self, name: str) -> str | None:
         if name in self.predefined:
             return self.predefined[name]
-        return self.own[name] if self.syntax.editor and name in self.own else self.environment.get(name)
+        return self.own[name] if self.syntax.editor and name in self.own else self._from_environment(name)
 
     def _unset(self, name: str, use: Use) -> str | None:
         """Hosts pass such a variable on as text. That is right only if the program gets a value for it."""
@@ -145,7 +161,8 @@ class Variables:
 
     def _input(self, key: str) -> str:
         variable = "MCP_INPUT_" + re.sub(r"\W", "_", key).upper()
-        value = self.inputs.get(key, self.environment.get(variable, self.input_defaults.get(key)))
+        value = self.inputs.get(key, self._from_environment(variable))
+        value = self.input_defaults.get(key) if value is None else value
         if value is None:
             raise ConfigError(f"the input {key!r} has no value. Set {variable}, or pass it in `inputs`")
         return value
