@@ -17,6 +17,7 @@ __all__ = [
     "FeatureWrapper",
     "Folder",
     "Form",
+    "HTTPRoute",
     "Header",
     "Image",
     "Limits",
@@ -57,6 +58,7 @@ if TYPE_CHECKING:
     from duplex_mcp.server.features.options import Header
     from duplex_mcp.server.features.results import Audio, Image
     from duplex_mcp.server.forms import Accepted, Declined, Form
+    from duplex_mcp.server.http_route import HTTPRoute
     from duplex_mcp.server.notifier import Notifier
     from duplex_mcp.server.server import Server
     from duplex_mcp.server.session import Session
@@ -77,6 +79,7 @@ else:
         "duplex_mcp.server.features.results": ["Audio", "Image"],
         "duplex_mcp.server.features.options": ["Header"],
         "duplex_mcp.server.forms": ["Accepted", "Declined", "Form"],
+        "duplex_mcp.server.http_route": ["HTTPRoute"],
         "duplex_mcp.server.notifier": ["Notifier"],
         "duplex_mcp.server.server": ["Server"],
         "duplex_mcp.server.session": ["Session"],

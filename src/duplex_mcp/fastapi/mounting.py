@@ -15,6 +15,7 @@ from duplex_mcp.fastapi.dependencies import APP_KEY, Dependencies, LifespanScope
 from duplex_mcp.litestar.auth import Identify
 from duplex_mcp.litestar.plugin import DEFAULT_MESSAGE_PATH, DEFAULT_PATH, DEFAULT_SSE_PATH, create_app
 from duplex_mcp.openapi.asgi import marked_running, started_for_tools
+from duplex_mcp.server.features.routes import routes_of
 from duplex_mcp.server.server import Server, state_of
 
 
@@ -51,13 +52,15 @@ def mount(
     state_of(server).catalog.add_injector(partial(Dependencies, mounted.shared))
     api.add_middleware(_Lifespan, mounted=mounted)
     api.router.routes[:0] = mounted.routes  # first, so that no catch-all route hides them
+    mounted.add_custom_routes()
+    state_of(server).catalog.route_watchers.append(mounted.add_custom_routes)
 
 
 class _Mounted:
     """The Litestar application that carries MCP, as an endpoint of the FastAPI application.
 
     Args:
-        methods: The HTTP methods of each MCP path. Its other paths belong to `auth`, and are public.
+        methods: The HTTP methods of each MCP path. Other paths are the server's own routes, or those of `auth`.
     """
 
     def __init__(self, api: FastAPI, server: Server, transport: Any, methods: dict[str, list[str]]) -> None:
@@ -66,7 +69,9 @@ class _Mounted:
         self._transport = transport
         self._is_started = False
         self.shared = LifespanScope(api)
-        public = {route.path_format: ["GET", "POST"] for route in transport.routes if route.path_format not in methods}
+        self._custom: set[tuple[str, str]] = set()
+        taken = {*methods, *routes_of(state_of(server).catalog)}
+        public = {route.path_format: ["GET", "POST"] for route in transport.routes if route.path not in taken}
         methods = methods | {f"{path.rstrip('/')}/": each for path, each in methods.items()}
         self.routes = [*_routes(methods, _Guarded(api, self)), *_routes(public, self)]
 
@@ -76,9 +81,22 @@ class _Mounted:
         with nullcontext() if self._is_started else marked_running(self._api, dict(state)):
             await self._transport({**scope, APP_KEY: self._api}, receive, send)  # a copy, as Litestar changes it
 
+    def add_custom_routes(self) -> None:
+        """Add those of the server's own routes that are new."""
+        for path, methods in routes_of(state_of(self._server).catalog).items():
+            if new := [method for method in methods if (path, method) not in self._custom]:
+                endpoint = self if methods[new[0]].route.public else _Guarded(self._api, self)
+                routes = _routes({path.replace(":str}", "}"): new}, endpoint)
+                if self._is_started:
+                    self._check_clashes(routes)
+                self._custom.update((path, method) for method in new)
+                self.routes += routes
+                place = len(self._api.routes) if path.startswith("/{") else 0  # a catch-all must not hide the rest
+                self._api.router.routes[place:place] = routes
+
     @asynccontextmanager
     async def lifespan(self, state: dict[str, Any]) -> AsyncIterator[None]:
-        self._check_clashes()
+        self._check_clashes(self.routes)
         async with AsyncExitStack() as stack:
             stack.enter_context(marked_running(self._api, state))
             state_of(self._server).catalog.build()  # which finds the functions' dependencies
@@ -91,9 +109,9 @@ class _Mounted:
             stack.callback(setattr, self, "_is_started", False)
             yield
 
-    def _check_clashes(self) -> None:
+    def _check_clashes(self, routes: list[Route]) -> None:
         """Refuse to hide one of the application's routes. For a well-known document, that route is left to serve it."""
-        ours: Mapping[str | None, Route] = {route.path: route for route in self.routes}
+        ours: Mapping[str | None, Route] = {route.path: route for route in routes}
         for other in [*iter_route_contexts(self._api.routes)]:
             route = ours.get(other.path)
             if route is None or other.endpoint is route.endpoint:
@@ -103,7 +121,7 @@ class _Mounted:
             if "/.well-known/" not in route.path:
                 raise ValueError(
                     f"The application already has the route {min(shared)} {route.path}: "
-                    "give mount another path, sse_path or message_path"
+                    "give mount another path, sse_path or message_path, or move the server's route"
                 )
             if route in self._api.routes:
                 self._api.routes.remove(route)

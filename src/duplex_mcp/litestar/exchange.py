@@ -157,10 +157,10 @@ class HTTPExchange:
         accept = self._headers.get(b"accept", b"*/*").lower()
         return b"text/event-stream" in accept or b"*/*" in accept or b"text/*" in accept
 
-    async def read_json_body(self, charge: RequestCharge) -> bytes:
+    async def read_body(self, charge: RequestCharge, *, must_be_json: bool = True) -> bytes:
         """Read the body, counting it in `charge`, which this exchange then holds until its end."""
         self.charge = charge
-        media_type = self._headers.get(b"content-type", _JSON[1])
+        media_type = self._headers.get(b"content-type", _JSON[1]) if must_be_json else _JSON[1]
         if media_type != _JSON[1] and media_type.partition(b";")[0].strip().lower() != _JSON[1]:
             raise HTTPError(415, "Content-Type must be application/json")
         declared, limit = self._headers.get(b"content-length", b""), self.limits.body_bytes
@@ -187,6 +187,15 @@ class HTTPExchange:
                 charge.count_message(body, len(b"".join([*self._headers, *self._headers.values()])))
                 return body
         raise HTTPError.of(limit_exceeded("body_bytes", limit))
+
+    async def receive(self) -> Any:
+        return await self._receive()
+
+    async def send(self, message: Any) -> None:
+        """ASGI's `send` with the write deadline, for a response that other code makes."""
+        self.responding, self.seconds_left = True, self.limits.write_timeout
+        await self._send(message)
+        self.seconds_left = None
 
     async def respond(self, status: int, body: bytes = b"", headers: Headers = ()) -> None:
         all_headers = [*headers] if status == 204 else [(b"content-length", b"%d" % len(body)), *headers]

@@ -27,6 +27,7 @@ from duplex_mcp.litestar.auth import (
     metadata_url,
     publish_metadata,
 )
+from duplex_mcp.litestar.custom_routes import CustomRoutes
 from duplex_mcp.litestar.dependencies import Dependencies
 from duplex_mcp.litestar.login import add_login_routes
 from duplex_mcp.litestar.route_tools import add_route_tools
@@ -105,6 +106,7 @@ class MCPPlugin(InitPlugin):
         self._exposure = Exposure(server, origins, path, sse_path, guarded=bool(auth or identify or guards))
         challenge = Challenge(auth, metadata_url(auth.resource, self._entry_paths)) if auth else None
         add = partial(route, service=self._service, origins=origins, challenge=challenge, identify=identify)
+        self._make_handler = add
         listen = partial(sse.listen, sse_path=sse_path.rstrip("/"), message_path=message_path)
         routes = [
             add(path, streamable.ENDPOINTS, on_joining=self._join),
@@ -148,6 +150,12 @@ class MCPPlugin(InitPlugin):
             publish_metadata(self._auth, app, prefix, self._entry_paths)
         if isinstance(self._auth, Login):
             add_login_routes(self._auth, state_of(self._server), app, prefix, self._entry_paths)
+        exposure = self._exposure
+        routes = CustomRoutes(
+            catalog, handler, prefix, self._make_handler, exposure.origins, is_guarded=exposure.guarded
+        )
+        routes.update()
+        catalog.route_watchers.append(routes.update)
 
     async def close_gracefully(self, *, grace: float | None = None) -> None:
         """Refuse new work with 503, let running calls finish, end every stream, and remove this worker's sessions.

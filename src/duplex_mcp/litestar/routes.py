@@ -14,7 +14,7 @@ from litestar.config.cors import CORSConfig
 from litestar.connection import ASGIConnection
 from litestar.enums import ScopeType
 from litestar.handlers import ASGIRouteHandler
-from litestar.types import ASGIApp, Middleware, Receive, Scope, Send
+from litestar.types import ASGIApp, Guard, Middleware, Receive, Scope, Send
 from litestar.utils.scope.state import ScopeState
 
 from duplex_mcp.limits import Limits
@@ -49,6 +49,9 @@ class Origins:
         parts = _parts(origin)
         if not (self.allows_any or (parts and (is_loopback(parts[1]) or parts in self._allowed.values()))):
             raise HTTPError(403, f"Origin {origin!r:.200} is not allowed: add it to allowed_origins")
+
+    def allows_host(self, host: str) -> bool:
+        return self.allows_any or any(parts and parts[1] == host for parts in self._allowed.values())
 
 
 def _parts(origin: str) -> tuple[str, str, int | None] | None:
@@ -143,7 +146,7 @@ def _header(name: str, value: str) -> tuple[bytes, bytes]:
 
 
 class _MCPHandler(ASGIRouteHandler):
-    """The handler of an MCP path."""
+    """The handler of an MCP path, or of one of the server's own routes."""
 
     async def authorize_connection(self, connection: ASGIConnection[Any, Any, Any, Any]) -> None:
         """Litestar would run the guards here. The handler runs them, once it has checked the token."""
@@ -157,12 +160,17 @@ def route(
     challenge: Challenge | None,
     identify: Identify | None,
     on_joining: Callable[[ASGIRouteHandler], None] | None = None,
+    *,
+    public: bool = False,
 ) -> ASGIRouteHandler:
-    """The handler of one MCP path. A request passes the Origin check, middleware, the token check and guards, in order.
+    """The handler of one path. A request passes the Origin check, middleware, the token check and guards, in order.
 
+    A `public` path has none of those.
     It is made of closures, because Litestar deep-copies routers, and with them the object of a bound method.
     `on_joining` gets the copy that an application ends up with, whether by the plugin or under a Router.
     """
+    if public:
+        challenge = identify = None
     admit = partial(_admit_pages, origins=origins, methods=endpoints, limits=service.limits)
 
     class Handler(_MCPHandler):
@@ -173,13 +181,18 @@ def route(
             if on_joining:
                 on_joining(self)
 
+        if public:
+
+            def resolve_guards(self) -> list[Guard]:
+                return []
+
         def resolve_middleware(self) -> list[Middleware]:
             """Where middleware or a guard may refuse a request, the Origin check and CORS go around them.
 
             A preflight has no credentials, and a page can read a refusal only if it has the CORS headers. Elsewhere
             `mcp` does that check, and Litestar builds no middleware stack.
             """
-            inner = super().resolve_middleware()
+            inner = [] if public else super().resolve_middleware()
             return [*inner, admit] if inner or self.resolve_guards() else []
 
     def not_allowed(method: str) -> HTTPError:
@@ -193,7 +206,7 @@ def route(
             return
         handler: Any = scope["route_handler"]
         http = HTTPExchange(scope, receive, send, service.limits)
-        if http.header(b"origin") is not None and ADMITTED not in scope:
+        if http.header(b"origin") is not None and ADMITTED not in scope and not public:
             await admit(mcp.fn)(scope, receive, send)
             return
         service.exchanges.add(http)
@@ -241,7 +254,7 @@ class RouteTable:
         self._router = router  # Litestar's exception middleware, with its router inside
         self._routes: dict[str, tuple[ASGIApp, _MCPHandler]] = {}
         for each in app.routes:
-            if isinstance(handler := getattr(each, "route_handler", None), _MCPHandler):
+            if isinstance(handler := getattr(each, "route_handler", None), _MCPHandler) and not each.path_parameters:
                 stack, found, *_ = app.asgi_router.handle_routing(each.path, "POST")
                 if found is handler:
                     has_middleware = stack != each.handle

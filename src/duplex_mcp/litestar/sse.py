@@ -94,7 +94,7 @@ async def post(http: HTTPExchange, worker: Worker, caller: Caller) -> None:
     if not session:
         raise HTTPError(400, f"The {SESSION_PARAMETER} parameter is missing: post to the path in the endpoint event")
     charge = worker.new_charge(caller.key())
-    body = await http.read_json_body(charge)
+    body = await http.read_body(charge)
     peer = await worker.backend.get_session(session[0], touch=True)
     if peer is None or peer.owner != caller.owner or peer.resumable:
         raise session_not_found(worker, "open a new stream")

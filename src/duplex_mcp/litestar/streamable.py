@@ -385,7 +385,7 @@ _LAST_EVENT_ID = headers.LAST_EVENT_ID.lower().encode()
 
 async def post(http: HTTPExchange, worker: Worker, caller: Caller) -> None:
     charge = worker.new_charge(caller.key())
-    incoming = read_incoming(await http.read_json_body(charge), worker.limits)
+    incoming = read_incoming(await http.read_body(charge), worker.limits)
     request = incoming if isinstance(incoming, Request) else None
     declared = declared_revision(request.params) if request else None
     sessionless = http.header(_PROTOCOL_VERSION) in STATELESS_REVISIONS and http.header(_SESSION_ID) is None

@@ -8,6 +8,7 @@ from duplex_mcp.protocol.errors import INVALID_PARAMS, MCPError, ToolError
 from duplex_mcp.protocol.jsonrpc import JSONObject, Response
 from duplex_mcp.server.context import Context
 from duplex_mcp.server.features.base import Feature, Provider
+from duplex_mcp.server.http_route import HTTPRoute
 from duplex_mcp.server.runtime.services import Services
 from duplex_mcp_types import Model, RequestParams, Result
 from duplex_mcp_types.matrix import REVISIONS, Method, Shape
@@ -78,6 +79,9 @@ class Extension(Protocol):
 
     provider: Provider | None = None
     """Features that it adds to the server."""
+
+    routes: Collection[HTTPRoute] = ()
+    """HTTP routes that it adds to the server."""
 
     options: Collection[str] = ()
     """The keywords that it adds to the decorators. A feature has their values in `feature.options`."""

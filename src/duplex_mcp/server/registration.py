@@ -12,7 +12,9 @@ from duplex_mcp.server.features.function import Function
 from duplex_mcp.server.features.include import IncludedProvider, Mount, Source
 from duplex_mcp.server.features.options import checked_options, checked_rule, name_set
 from duplex_mcp.server.features.registry import Registry
+from duplex_mcp.server.features.routes import publish_routes
 from duplex_mcp.server.features.signature import local_names
+from duplex_mcp.server.http_route import HTTPRoute
 from duplex_mcp.server.runtime.handlers import Handlers
 from duplex_mcp.server.session import Options
 from duplex_mcp_types.matrix import METHODS
@@ -39,6 +41,17 @@ def register_feature(catalog: Catalog, kind: FeatureKind, key: str, fn: F, make:
 def register_method(catalog: Catalog, name: str, fn: F, extension: str | None = None) -> F:
     methods = catalog.decorated.registries["method"]
     return register(catalog, methods, name, fn, lambda function: CustomMethod(name, function, extension))
+
+
+def add_route(catalog: Catalog, route: HTTPRoute) -> None:
+    before, catalog.routes = catalog.routes, (*catalog.routes, route)
+    catalog.changed()
+    try:
+        publish_routes(catalog)
+    except Exception:
+        catalog.routes = before
+        catalog.changed()
+        raise
 
 
 def check_method_name(name: str) -> None:
@@ -87,6 +100,7 @@ def add_extension(catalog: Catalog, extension: Extension) -> None:
     if extension.provider is not None:
         include(catalog, extension.provider, prefix=None, visible=None, scopes=(), tags=())
     catalog.changed()
+    publish_routes(catalog)
 
 
 def include(
@@ -117,10 +131,11 @@ def include(
         tags=name_set("tags", tags),
     )
     catalog.mount(mount)
-    for extension in [each for provider in providers_in(mount) for each in provider.extensions]:
-        if extension.identifier not in catalog.settings.extensions:
-            add_extension(catalog, extension)
     try:
+        publish_routes(catalog)
+        for extension in [each for provider in providers_in(mount) for each in provider.extensions]:
+            if extension.identifier not in catalog.settings.extensions:
+                add_extension(catalog, extension)
         for root in catalog.with_includers():
             if root.owner.services:  # a server that is not running checks when it starts
                 root.build()

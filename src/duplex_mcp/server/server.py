@@ -26,6 +26,7 @@ from duplex_mcp.server.features.options import (
     checked_rule,
 )
 from duplex_mcp.server.features.signature import name_of
+from duplex_mcp.server.http_route import HTTPRoute, RouteHandler
 from duplex_mcp.server.notifier import Notifier
 from duplex_mcp.server.registration import read_options, register, register_feature, register_method
 from duplex_mcp.server.runtime.sealing import checked_keys
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
 F = TypeVar("F", bound=Callable[..., Any])
 H = TypeVar("H", bound=SessionHook)
 E = TypeVar("E", bound=ErrorHook)
+R = TypeVar("R", bound=RouteHandler)
 W = TypeVar("W", bound=Middleware)
 
 
@@ -216,6 +218,22 @@ class Server:
             raise TypeError('A method needs its name: @server.method("acme/reindex")')
         registration.check_method_name(name)
         return lambda fn: register_method(self._catalog, name, fn)
+
+    def route(
+        self, path: str, *, methods: Collection[str] = ("GET",), public: bool = False, scopes: Collection[str] = ()
+    ) -> Callable[[R], R]:
+        """Serve an HTTP route beside the MCP paths. Whatever guards those guards it too, unless it is `public`.
+
+        The function takes the request, or nothing. `HTTPRoute` describes it, and the options.
+        """
+        if not isinstance(path, str):
+            raise TypeError('A route needs its path: @server.route("/health")')
+
+        def add(fn: R) -> R:
+            registration.add_route(self._catalog, HTTPRoute(path, fn, methods=methods, public=public, scopes=scopes))
+            return fn
+
+        return add
 
     def remove_tool(self, name: str) -> None:
         """Stop offering a tool."""

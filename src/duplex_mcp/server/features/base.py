@@ -19,6 +19,7 @@ from duplex_mcp_types import method_names
 
 if TYPE_CHECKING:
     from duplex_mcp.server.extension import Extension
+    from duplex_mcp.server.http_route import HTTPRoute
     from duplex_mcp_types import wire
 
 T = TypeVar("T")
@@ -159,6 +160,8 @@ class Provider:
     """The schemes of its URIs, or None for any."""
     extensions: Collection[Extension] = ()
     """The extensions that the including server gains."""
+    routes: Collection[HTTPRoute] = ()
+    """The HTTP routes that the including server gains. A prefix does not change their paths."""
     wraps: Sequence[Provider] = ()
     """The providers that it is made of. The server runs their lifespans and gains their extensions."""
 

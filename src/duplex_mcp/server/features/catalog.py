@@ -105,6 +105,8 @@ class Catalog(Source):
         self.wraps: tuple[Mount, ...] = (self.own_mount,)
         self.has_middleware = False
         """Whether it has middleware, or includes a server that has."""
+        self.route_watchers: list[Callable[[], None]] = []
+        """One for each application that serves it. They are called when the tree may have gained an HTTP route."""
         self.includers = WeakSet[Catalog]()
         self.memo: dict[object, Any] = {}
         """Whatever was worked out from the sources. A change replaces it, so a thread never writes to the new one."""
