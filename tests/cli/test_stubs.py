@@ -17,6 +17,7 @@ from duplex_mcp.stubs.generator import write_module
 from duplex_mcp_types import CallToolResult, Tool
 from tests.cli.running import cli, cli_here, error_of
 from tests.support import needs
+from tests.support.type_checkers import COMMANDS, type_check
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 CODE = '"""\nraise SystemExit\n# mypy: ignore-errors\n\\N{x} \\\r\x00\u2028 """"'
@@ -124,12 +125,10 @@ class Recorder:
 
 
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize(
-    "checker", [["mypy", "--strict"], ["pyright", "--pythonpath", sys.executable]], ids=["mypy", "pyright"]
-)
+@pytest.mark.parametrize("checker", COMMANDS)
 def test_stubs_type_check_and_wrong_arguments_do_not(folder, peers, checker):
     (folder / "use.py").write_text(USE)
-    done = subprocess.run([sys.executable, "-m", *checker, "."], cwd=folder, capture_output=True, text=True)
+    done = type_check(checker, ".", cwd=folder)
     errors = set(re.findall(r"(\w+\.py):(\d+).* error", done.stdout))
     wrong = {("use.py", str(number)) for number, line in enumerate(USE.split("\n"), 1) if line.endswith("# wrong")}
     assert errors == wrong, done.stdout + done.stderr

@@ -18,6 +18,7 @@ from duplex_mcp.cli import main
 from duplex_mcp_types import ElicitResult, NumberSchema
 from duplex_mcp_types.json_data import parse_float
 from tests.support.needs import ROOT, upstream_schemas
+from tests.support.type_checkers import COMMANDS, type_check
 
 TEXT = {"type": "string"}
 AWKWARD = '"""\\\n\nimport os; {{ 7 * 7 }} # imports \x00\r\u2028\u202e\ud800 \\N{x} \'\'\'"'
@@ -248,15 +249,12 @@ async def test_the_rule_of_an_included_server_guards_its_extension(package, serv
             await package.AllClient(client).echo()
 
 
-@pytest.mark.parametrize(
-    "checker", [["mypy", "--strict"], ["pyright", "--pythonpath", sys.executable]], ids=["mypy", "pyright"]
-)
-@pytest.mark.timeout(400)  # mypy has no cache here
+@pytest.mark.parametrize("checker", COMMANDS)
+@pytest.mark.timeout(400)
 def test_the_package_and_the_example_pass_a_type_checker(folder, checker):
     shutil.copytree(ROOT / "examples/printer", folder / "printer", dirs_exist_ok=True)
     shutil.copy(ROOT / "examples/printing.py", folder)
-    command = [sys.executable, "-m", *checker, "shapes", "printer", "printing.py"]
-    run = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    run = type_check(checker, "shapes", "printer", "printing.py", cwd=folder)
     assert run.returncode == 0, run.stdout + run.stderr
 
 

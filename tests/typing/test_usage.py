@@ -1,27 +1,18 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from tests.support import needs
+from tests.support.type_checkers import COMMANDS, type_check
 
 FILES = [Path(__file__).with_name("usage.py"), needs.ROOT / "examples" / "deploy.py"]
 
 pytestmark = pytest.mark.timeout(300)
 
 
-def check(*command, cwd):
-    done = subprocess.run([sys.executable, "-m", *command, *FILES], capture_output=True, text=True, cwd=cwd)
-    assert done.returncode == 0, done.stdout + done.stderr
-
-
-def test_mypy(tmp_path):
-    check("mypy", "--strict", cwd=tmp_path)
-
-
-def test_pyright(tmp_path):
-    needs.program("node")
+@pytest.mark.parametrize("checker", COMMANDS)
+def test_usage(tmp_path, checker):
     (tmp_path / "pyrightconfig.json").write_text(json.dumps({"reportUnnecessaryTypeIgnoreComment": "error"}))
-    check("pyright", "--pythonpath", sys.executable, cwd=tmp_path)
+    done = type_check(checker, *FILES, cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
