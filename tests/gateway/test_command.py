@@ -100,7 +100,9 @@ async def test_a_mistake_under_reload_leaves_the_last_good_file_serving(config, 
     command = [*CLI, "gateway", file := config(one=ENTRY), "--port", "{port}", "--reload"]
     options = {"env": {"DUPLEX_MCP_TOKEN": "chosen"}, "stdout": subprocess.PIPE, "text": True}
     with log.open("w") as errors, process_serving(*command, stderr=errors, **options) as process:
-        async with Client(printed_entry(process)["url"], auth="chosen") as client:
+        entry = printed_entry(process)
+        assert entry["headers"] == {"Authorization": "Bearer ${DUPLEX_MCP_TOKEN}"}
+        async with Client(entry["url"], auth="chosen") as client:
             for count, mistake in enumerate(
                 ['{"mcpServers": {', json.dumps({"mcpServers": {"one": {}, "b": ENTRY}})], 1
             ):

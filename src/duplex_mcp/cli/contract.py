@@ -1,6 +1,7 @@
 """`duplex-mcp lock` and `duplex-mcp diff`."""
 
 import os
+import re
 import sys
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -10,7 +11,10 @@ import click
 
 from duplex_mcp.cli.target import Target, client_command
 from duplex_mcp.cli.terminal import failure, harmless, output_console, print_exact, print_json, styled
+from duplex_mcp.client import Client, ConfigError
+from duplex_mcp.client.config.files import YAML_SUFFIXES, read_text
 from duplex_mcp.contract import Contract, ContractChange, ContractError, compare
+from duplex_mcp.limits import Limits
 from duplex_mcp.protocol.errors import MCPError
 
 _CANNOT_COMPARE = 2  # as for diff(1), so that a script can tell a failure from a breaking change
@@ -19,7 +23,10 @@ _CANNOT_COMPARE = 2  # as for diff(1), so that a script can tell a failure from 
 @client_command
 @click.option("--output", "-o", type=click.Path(path_type=Path), metavar="FILE", help="By default, standard output.")
 async def lock(target: Target, output: Path | None) -> None:
-    """Write a file of a server's tools, prompts, resources and templates."""
+    """Write a file of a server's tools, prompts, resources and templates.
+
+    TARGET may also be a gateway's file. The lock then has what all of its users together can list.
+    """
     contract = await _fetch(target)
     if output is None:
         print_exact(contract.to_bytes().decode())
@@ -36,7 +43,7 @@ def _write(path: Path, content: bytes) -> None:
     if path.exists() and not path.is_file():  # such as /dev/stdout
         path.write_bytes(content)
         return
-    if path.exists() and (old := path.read_bytes()).strip() and b'"lockVersion"' not in old.replace(b"\0", b""):
+    if path.exists() and (old := path.read_bytes()).strip() and not _is_lock(old):
         raise failure(f"{path} is not a lock file: remove it first, or choose another name")
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -115,7 +122,9 @@ def _sides(old: Target, new: str) -> list[Target]:
 
 async def _contract_of(side: Target) -> Contract:
     name = side.target
-    if os.path.exists(name) and not os.path.isdir(name):
+    if _is_gateway_file(name):
+        is_lock = False
+    elif os.path.exists(name) and not os.path.isdir(name):
         is_lock = name.endswith((".json", ".lock")) or not (name.endswith(".py") or os.access(name, os.X_OK))
     else:
         is_lock = name.endswith((".json", ".lock")) and " " not in name and not side._is_url
@@ -127,9 +136,43 @@ async def _contract_of(side: Target) -> Contract:
         raise failure(str(error)) from None
 
 
+def _is_gateway_file(name: str) -> bool:
+    path = Path(name)
+    if not (os.path.isfile(name) and path.suffix.lower() in (".json", ".jsonc", ".toml", *YAML_SUFFIXES)):
+        return False
+    try:
+        text = read_text(path)
+    except ConfigError:
+        return False
+    has_entries = re.search(r'"(\w*[sS]ervers|mcp|command|url)"', text) is not None
+    return not _is_lock(text.encode()) and (has_entries or path.suffix.lower() != ".json")
+
+
+def _is_lock(content: bytes) -> bool:
+    return b'"lockVersion"' in content.replace(b"\0", b"")
+
+
+def _gateway_client(target: Target) -> Client:
+    """A client of the gateway as it is with no users and no lock."""
+    from duplex_mcp.gateway.config.builder import build
+    from duplex_mcp.gateway.config.reader import read_gateway_file
+
+    if target.env or target.header or target.login:
+        raise failure("--env, --header and --login are not for a gateway's file, whose entries have their own")
+    defaults = {"inherit_env": bool(target.inherit_env), "start_timeout": target.timeout}
+    try:
+        config = read_gateway_file(Path(target.target).absolute(), defaults=defaults, to_lock=True)
+        if config.problems or not config.entries:  # a lock without an entry's tools would withhold them all
+            raise failure(next(iter(config.problems.values()), f"{config.path} has no server that can be used"))
+        server = build(config, limits=Limits(provider_timeout=target.timeout)).server
+    except (ImportError, ValueError) as error:
+        raise failure(str(error)) from None
+    return Client(server, revision=target.revision, timeout=2 * target.timeout, max_timeout=target.max_timeout)
+
+
 async def _fetch(target: Target) -> Contract:
     try:
-        async with target.connect() as client:
+        async with _gateway_client(target) if _is_gateway_file(target.target) else target.connect() as client:
             return await Contract.fetch(client)
     except ContractError as error:
         raise failure(str(error)) from None

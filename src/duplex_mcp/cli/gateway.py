@@ -1,13 +1,12 @@
 """`duplex-mcp gateway`."""
 
 import hmac
+import json
 import os
 import re
 from dataclasses import dataclass, field
-from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
 
 import click
 
@@ -20,109 +19,105 @@ from duplex_mcp.protocol.principal import Principal
 from duplex_mcp_types.matrix import REVISIONS
 
 if TYPE_CHECKING:  # these are imported later, with the collector paused
-    from duplex_mcp.client import HostConfig, ServerConfig
+    from duplex_mcp.gateway.config.builder import Gateway
+    from duplex_mcp.gateway.config.values import GatewayConfig
     from duplex_mcp.host.applications import Application
     from duplex_mcp.litestar.auth import Identify
     from duplex_mcp.server.server import Server
 
 _OWNER = Principal("owner")
 _TOKEN = "DUPLEX_MCP_TOKEN"
-_SERVED = "DUPLEX_MCP_GATEWAY_CONFIGS"  # tells a child which files the gateways above it serve
 _SECONDS = click.FloatRange(0, 10**9, min_open=True)
 
 
-@dataclass(slots=True)
+@dataclass(kw_only=True, slots=True)
 class GatewaySource(ServerSource):
-    """A host's configuration file, and the options for the `Proxy` of each server in it."""
+    """A gateway's file, and what the command line adds to it."""
 
     path: Path
     port: int | None
     options: dict[str, Any]
-    token: str | None = field(default=None, repr=False)
-    """What every HTTP request must carry. With None, every caller is taken for the owner."""
-    is_token_stored: bool = False
+    """For the `Proxy` of each server whose entry does not set them."""
+    switched_on: dict[str, object] = field(default_factory=dict)
+    """Keys at the top of the file, for those that it lacks."""
+    no_token: str | None = None
+    """The flag that makes every caller the owner."""
+    chosen_token: str = field(default="", repr=False)
     left_out: frozenset[str] | None = None
     """The keys of the entries that the configuration now being served could not use."""
 
     def watched(self) -> Path:
         return self.path
 
-    def server(self) -> "Server":
-        server, problems = self._build()
-        for problem in problems.values():
+    def read(self) -> "GatewayConfig":
+        """The file as it is now. A mistake in it raises `click.ClickException`."""
+        from duplex_mcp.client import ConfigError
+        from duplex_mcp.gateway.config.reader import read_gateway_file
+
+        try:
+            config = read_gateway_file(self.path, defaults=self.options, settings=self.switched_on, port=self.port)
+        except ConfigError as error:
+            raise _failure(str(error)) from None
+        if config.settings.auth and self.no_token:
+            raise _failure(
+                f"{self.path} has `auth`, and with {self.no_token} no caller signs in. Leave out {self.no_token}"
+            )
+        return config
+
+    def build(self, config: "GatewayConfig") -> "Gateway":
+        from duplex_mcp.gateway.config.builder import build
+
+        for problem in config.problems.values():
             click.echo(f"Left out: {problem}", err=True)
-        if server is None:
-            raise self._nothing_to_serve()
-        return server
+        self._require_entries(config)
+        try:
+            return build(config)
+        except (ImportError, OSError, ValueError) as error:
+            raise _failure(f"{self.path}: {error}") from None
+
+    def server(self) -> "Server":
+        return self.build(self.read()).server
 
     def for_http(self) -> "Application":
         from duplex_mcp.host.applications import Application
         from duplex_mcp.litestar import create_app
 
-        return Application.of(create_app(self.server(), identify=_owner_check(self.token)))
+        server = self.server()
+        return Application.of(create_app(server, identify=None if server.auth else _owner_check(self._owner_token())))
 
     def began_serving(self, host: str, port: int) -> dict[str, str]:
-        if self.is_token_stored:
-            mark_serving(host, port)
-        if click.get_current_context().params["reload"]:
-            self.left_out = frozenset(self._build()[1])
-        return {"Authorization": f"Bearer {self.token}"} if self.token else {}
+        config = self.read()
+        self.left_out = frozenset(config.problems)
+        if auth := config.settings.auth:
+            return {} if auth.login or auth.jwt else {"Authorization": "Bearer YOUR_TOKEN"}
+        if self.no_token:
+            return {}
+        if self.chosen_token:  # standard output may be a log
+            return {"Authorization": f"Bearer ${{{_TOKEN}}}"}
+        mark_serving(host, port)
+        return {"Authorization": f"Bearer {stored_token()}"}
 
     def check_change(self) -> None:
         if self.left_out is None:  # nothing is being served
             return
-        server, problems = self._build()
-        if new := [problem for key, problem in problems.items() if key not in self.left_out]:
-            raise click.ClickException(new[0])
-        if server is None:
-            raise self._nothing_to_serve()
-        self.left_out = frozenset(problems)
+        config = self.read()
+        if new := [problem for key, problem in config.problems.items() if key not in self.left_out]:
+            raise _failure(new[0])
+        self._require_entries(config)
+        self.left_out = frozenset(config.problems)
 
-    def _nothing_to_serve(self) -> click.ClickException:
-        return click.ClickException(f"{self.path} has no server that can be used")
+    def _owner_token(self) -> str | None:
+        return None if self.no_token else self.chosen_token or stored_token()
 
-    def _build(self) -> "tuple[Server | None, dict[str, str]]":
-        """The server, unless it would be empty, and what is wrong with each entry that it lacks."""
-        from duplex_mcp.gateway import Proxy
-        from duplex_mcp.protocol.names import MAX_PREFIX_LENGTH, valid_names
-        from duplex_mcp.server.server import Server
+    def _require_entries(self, config: "GatewayConfig") -> None:
+        if not config.entries:
+            raise _failure(f"{self.path} has no server that can be used")
 
-        config = self._read()
-        server = Server("gateway", version=metadata.version("duplex-mcp"))
-        served = {_SERVED: os.pathsep.join([*_served_above(), str(self.path)])}
-        problems = {key: str(error) for key, error in config.errors.items()}
-        for key, prefix in valid_names(config.servers, MAX_PREFIX_LENGTH).items():
-            entry = config.servers[key]
-            own: dict[str, Any] = {"headers": entry.headers}
-            if not entry.url:  # every caller is the owner, whose roots a command may learn
-                own = {"env": {**entry.env, **served}, "cwd": entry.cwd, "share_roots": True}
-                if self.token and _TOKEN in os.environ:  # a server that inherits the environment must not get it
-                    own["env"].setdefault(_TOKEN, "")
-            chosen: dict[str, Any] = {} if entry.inherit_env is None else {"inherit_env": entry.inherit_env}
-            try:
-                if self._is_own_address(entry):
-                    raise ValueError("it is this gateway's own address")
-                server.include(
-                    Proxy(entry.target, name=key, tool_filter=entry.tool_filter, **own | self.options | chosen),
-                    prefix=prefix,
-                )
-            except (TypeError, ValueError) as error:
-                problems[key] = f"Server {key!r}: {error}"
-        return server if config.servers.keys() - problems.keys() else None, problems
 
-    def _read(self) -> "HostConfig":
-        from duplex_mcp.client import ConfigError, read_config
+def _failure(message: str) -> click.ClickException:
+    from duplex_mcp.cli.terminal import failure  # late, since it imports rich, which is slow
 
-        if str(self.path) in _served_above():
-            raise click.ClickException(f"{self.path} starts a gateway for itself: put that entry in another file")
-        try:
-            return read_config(self.path)
-        except ConfigError as error:
-            raise click.ClickException(str(error)) from None
-
-    def _is_own_address(self, entry: "ServerConfig") -> bool:
-        url = urlsplit(entry.url or "")
-        return self.port is not None and url.port == self.port and is_loopback(url.hostname or "")
+    return failure(message)
 
 
 def _owner_check(token: str | None) -> "Identify":
@@ -143,8 +138,12 @@ def _owner_check(token: str | None) -> "Identify":
     return identify if token else lambda _: _OWNER
 
 
-def _served_above() -> list[str]:
-    return list(filter(None, os.environ.get(_SERVED, "").split(os.pathsep)))
+def _print_schema(ctx: click.Context, option: click.Parameter, is_given: bool) -> None:
+    if is_given:
+        from duplex_mcp.gateway.config.models import json_schema
+
+        click.echo(json.dumps(json_schema(), indent=2))
+        ctx.exit()
 
 
 @serving_command
@@ -159,23 +158,42 @@ def _served_above() -> list[str]:
 @click.option("--no-auth", is_flag=True, help="Require no token. Only on a loopback address.")
 @click.option("--shared", is_flag=True, help="Let all clients share a pool, for servers that keep no state for one.")
 @click.option("--inherit-env", is_flag=True, help="Give each server all of your variables, with any secrets in them.")
-def gateway(config: Path, shared: bool, no_auth: bool, **options: float | str | None) -> GatewaySource:
-    """Serve all the servers in a host's configuration at one endpoint.
+@click.option("--search", is_flag=True, help="List tools to search and call the others, in place of them all.")
+@click.option("--code", is_flag=True, help="Offer run_code, with which a model calls tools from a program.")
+@click.option("--check", is_flag=True, help="Serve nothing: check the file, and print who may use what.")
+@click.option(
+    "--schema",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_print_schema,
+    help="Print the file's JSON Schema, for an editor.",
+)
+def gateway(
+    config: Path, shared: bool, no_auth: bool, search: bool, code: bool, check: bool, **options: float | str | None
+) -> GatewaySource:
+    """Serve all the servers in a configuration at one endpoint.
 
-    CONFIG is the file of a host, such as Claude, Cursor, VS Code or Codex. Tools and prompts are named KEY_NAME.
-    Over HTTP, clients need the token that it prints. DUPLEX_MCP_TOKEN sets that token.
+    CONFIG is the file of a host, such as Claude, Cursor, VS Code or Codex, in which the gateway has more keys. It may
+    be YAML. Tools and prompts are named KEY_NAME. Unless the file has `auth`, clients over HTTP need the token that
+    the gateway prints. DUPLEX_MCP_TOKEN sets that token.
     """
     site = click.get_current_context().params
-    given = {name: value for name, value in options.items() if value is not None}
-    source = GatewaySource(config.expanduser().absolute(), None, given | {"stateful": not shared})
-    if site["stdio"]:
-        return source
-    source.port = site["port"]
-    if no_auth and not is_loopback(site["host"]):
-        raise click.ClickException(f"--no-auth works only on a loopback address, and not on {site['host']!r}")
-    if not no_auth:
-        chosen = os.environ.get(_TOKEN, "").strip().removeprefix("Bearer ")
-        if chosen and not re.fullmatch("[!-~]+", chosen):
-            raise click.ClickException(f"{_TOKEN} must be printable ASCII with no spaces")
-        source.token, source.is_token_stored = chosen or stored_token(), not chosen
+    source = GatewaySource(
+        path=config.expanduser().absolute(),
+        port=None if site["stdio"] else site["port"],
+        options={name: value for name, value in options.items() if value is not None} | {"stateful": not shared},
+        switched_on={key: True for key, is_on in {"search": search, "code": code}.items() if is_on},
+        no_token="--stdio" if site["stdio"] else "--no-auth" if no_auth else None,
+    )
+    if source.no_token == "--no-auth" and not is_loopback(site["host"]):
+        raise _failure(f"--no-auth works only on a loopback address, and not on {site['host']!r}")
+    if not source.no_token:
+        source.chosen_token = os.environ.get(_TOKEN, "").strip().removeprefix("Bearer ")
+        if not re.fullmatch("[!-~]*", source.chosen_token):
+            raise _failure(f"{_TOKEN} must be printable ASCII with no spaces")
+    if check:
+        from duplex_mcp.cli.gateway_check import check_file
+
+        raise click.exceptions.Exit(0 if check_file(source.read()) else 1)
     return source

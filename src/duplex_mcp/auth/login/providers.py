@@ -79,9 +79,12 @@ class User:
     @property
     def email(self) -> str | None:
         """Their address in lower case, only if the provider says that it is verified."""
-        address = self.claims.get("email")
-        verified = self.claims.get("email_verified") in (True, "true")
-        return address.lower() if verified and isinstance(address, str) and address.isascii() else None
+        return verified_email(self.claims)
+
+
+def verified_email(claims: Mapping[str, Any]) -> str | None:
+    address, is_verified = claims.get("email"), claims.get("email_verified") in (True, "true")
+    return address.lower() if is_verified and isinstance(address, str) and address.isascii() else None
 
 
 @dataclass(frozen=True, slots=True)

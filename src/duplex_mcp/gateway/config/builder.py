@@ -1,0 +1,72 @@
+"""The server that a gateway's file describes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib import metadata
+from typing import TYPE_CHECKING, Any
+
+from duplex_mcp.gateway.config import models
+from duplex_mcp.gateway.config.values import Entry, GatewayConfig
+from duplex_mcp.limits import Limits
+from duplex_mcp.server.extension import Extension
+from duplex_mcp.server.features.base import Provider
+from duplex_mcp.server.server import Server
+
+if TYPE_CHECKING:
+    from duplex_mcp.gateway.config.users import Users
+
+
+@dataclass(frozen=True, slots=True)
+class Gateway:
+    """A server, and the parts of it that a changed file may replace."""
+
+    server: Server
+    users: Users | None
+    """None if the file has no `auth`."""
+    sources: dict[str, Provider]
+    """By the key of their entry."""
+
+
+def build(config: GatewayConfig, *, limits: Limits | None = None) -> Gateway:
+    settings, users, auth = config.settings, None, None
+    if settings.auth:
+        from duplex_mcp.gateway.config.users import Users, make_auth
+
+        users = Users(settings.auth)
+        auth = make_auth(settings.auth, settings.url, users)
+    version, extensions = metadata.version("duplex-mcp"), _extensions(settings)
+    server = Server(
+        "gateway", version=version, auth=auth, limits=limits, secret_keys=settings.secret_keys, extensions=extensions
+    )
+    sources = {key: entry.source.make() for key, entry in config.entries.items()}
+    for key, entry in config.entries.items():
+        server.include(sources[key], **include_options(entry, config, users))
+    return Gateway(server, users, sources)
+
+
+def include_options(entry: Entry, config: GatewayConfig, users: Users | None) -> dict[str, Any]:
+    """The keyword arguments of `include`. Its rules look a caller's groups up in `users` each time."""
+
+    def visible(names: Iterable[str] | None) -> dict[str, Any]:
+        if names is None:
+            return {}
+        assert users is not None  # the reader refuses `allow` without `auth`
+        return {"visible": users.groups.allow(*names)}
+
+    options = {"prefix": entry.prefix, **visible(entry.allow)}
+    if entry.tools:
+        options["tools"] = {
+            pattern: tool.model_dump(exclude_unset=True, exclude={"allow"}) | visible(tool.allow)
+            for pattern, tool in entry.tools.items()
+        }
+    if config.settings.lock:
+        options["lock"] = config.settings.lock
+    return options
+
+
+def _extensions(settings: models.Settings) -> list[Extension]:
+    if settings.audit or settings.search or settings.code:
+        raise ValueError("audit, search and code are not available")
+    return []

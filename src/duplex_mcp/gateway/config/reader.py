@@ -1,0 +1,432 @@
+"""`read_gateway_file`: a host's configuration with the gateway's keys, checked and with its variables replaced."""
+
+import hashlib
+import os
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel, ValidationError
+
+from duplex_mcp.client.config.entries import ServerConfig
+from duplex_mcp.client.config.files import ConfigError, Repeat, find_mapping, read_document
+from duplex_mcp.client.config.formats import OTHER
+from duplex_mcp.client.config.reader import HostFile
+from duplex_mcp.client.config.variables import Syntax, Variables
+from duplex_mcp.client.transports.stdio import child_environment
+from duplex_mcp.gateway.config import keys, models
+from duplex_mcp.gateway.config.values import Entry, GatewayConfig, Source
+from duplex_mcp.net import is_loopback
+from duplex_mcp.protocol.names import MAX_PREFIX_LENGTH, valid_names
+from duplex_mcp.server.runtime.sealing import checked_keys
+from duplex_mcp_types.json_data import parse_float
+
+S = TypeVar("S", bound=models.Section)
+
+OWNER_TOKEN = "DUPLEX_MCP_TOKEN"
+SERVED_ABOVE = "DUPLEX_MCP_GATEWAY_CONFIGS"  # tells a child which files the gateways above it serve
+
+_SYNTAX = Syntax(braced=True, editor=True, files=True)
+_RULE_KEYS = tuple(models.Entry.model_fields)
+_SHARED_KEYS = {"auth", "name", "timeout", "tools"}  # hosts have these too, so they mark no file as ours
+_HOST_MILLISECONDS = 1000  # most hosts' `timeout` is in milliseconds, and Cline's in seconds
+_SECRET_LENGTH = 16  # a shorter one may be part of a variable by chance
+
+
+def read_gateway_file(
+    path: Path,
+    *,
+    defaults: Mapping[str, Any] | None = None,
+    settings: Mapping[str, object] | None = None,
+    port: int | None = None,
+    to_lock: bool = False,
+) -> GatewayConfig:
+    """Read and check a gateway's file. Nothing is started.
+
+    Args:
+        path: It must be absolute.
+        defaults: Options of `Proxy`, for each server whose entry does not set them.
+        settings: Keys for the top of the file, where it lacks them or has them off.
+        port: The gateway's own, which no entry may lead back to.
+        to_lock: Leave out all that depends on who calls or on the lock, so that it lists every tool and needs no token.
+
+    Raises:
+        ConfigError: A key of the gateway's has a mistake. An entry that only cannot be started goes to `problems`.
+    """
+    above = list(filter(None, os.environ.get(SERVED_ABOVE, "").split(os.pathsep)))
+    if str(path) in above:
+        raise ConfigError(f"{path} starts a gateway for itself: put that entry in another file")
+    repeats: list[Repeat] = []
+    document = read_document(path, repeats=repeats)
+    file = HostFile(path, document)
+    try:
+        layout = _Layout(path, find_mapping(document), file, repeats, settings or {})
+        reader = _Reader(path, file, layout, defaults or {}, port, os.pathsep.join([*above, str(path)]))
+        return reader.read(to_lock)
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
+
+
+# Which keys are whose
+
+
+@dataclass(slots=True)
+class _Split:
+    """One entry, as the gateway's keys and the host's."""
+
+    place: str
+    model: type[models.Entry]
+    own: dict[str, Any]
+    host: object
+
+    @property
+    def marks_file(self) -> bool:
+        in_rules = {key for rule in find_mapping(self.own, "tools").values() for key in find_mapping(rule)}
+        return bool(self.own.keys() - _SHARED_KEYS or in_rules - {"enabled"})
+
+
+class _Layout:
+    """The gateway's keys in a document, validated. Raises ConfigError for a mistake in one, or a misspelling of one."""
+
+    def __init__(
+        self,
+        path: Path,
+        document: Mapping[str, object],
+        file: HostFile,
+        repeats: list[Repeat],
+        added: Mapping[str, object],
+    ) -> None:
+        # An editor's general settings have hundreds of keys, such as Zed's own `search`.
+        is_general = file.host is not OTHER and bool(file.host.section or "mcp" not in path.name)
+        top = {} if "" in file.sections else document
+        own = {key: top[key] for key in models.Settings.model_fields if key in top}
+        if is_general:
+            own = {key: each for key, each in own.items() if key == "auth" or not isinstance(each, Mapping)}
+        self.splits = {
+            name: _split(f"{section}.{name}".lstrip("."), entry, file)
+            for section, entries in file.sections.items()
+            for name, entry in entries.items()
+        }
+        self.is_ours = bool(own) or any(split.marks_file for split in self.splits.values())
+        """Whether it has a key that only the gateway has. If not, it is a plain host's file."""
+
+        self._check_repeats(document, file, repeats)
+        if self.is_ours or not is_general:
+            known = [*models.Settings.model_fields, *(["mcpServers"] if self.is_ours else [])]
+            others = [key for key in top if key not in (*known, "mcpServers")]
+            _check_spelling("", others, known, keys.HOST_FILE_KEYS, is_strict=self.is_ours and not is_general)
+        own |= {key: value for key, value in added.items() if own.get(key, False) is False}
+        self.settings = _validated(models.Settings, own, "")
+        self.entries = {name: self._entry(split) for name, split in self.splits.items()}
+
+    def _entry(self, split: _Split) -> models.Entry:
+        is_server, own = split.model is models.ProxyEntry, split.own
+        of_hosts = models.OTHER_KEYS[models.ServerEntry if is_server else split.model]
+        known = (models.ServerEntry if is_server and self.is_ours else split.model).model_fields
+        others = [key for key in find_mapping(split.host) if key not in known and key != "inherit_env"]
+        _check_spelling(split.place, others, known, of_hosts, is_strict=self.is_ours)
+        for pattern, rule in find_mapping(split.host, "tools").items():
+            others = [key for key in find_mapping(rule) if key not in models.Tool.model_fields]
+            place = f"{split.place}.tools.{pattern}"
+            _check_spelling(place, others, models.Tool.model_fields, keys.HOST_TOOL_KEYS, is_strict=self.is_ours)
+        if not self.is_ours:
+            timeout = own.get("timeout")
+            is_seconds = isinstance(timeout, int | Decimal) and timeout is not True and 0 < timeout < _HOST_MILLISECONDS
+            own = {key: each for key, each in own.items() if key != "name" and (key != "timeout" or is_seconds)}
+        return _validated(split.model, own, split.place)
+
+    def _check_repeats(self, document: Mapping[str, object], file: HostFile, repeats: list[Repeat]) -> None:
+        """Hosts let the last of two equal keys win. Here the first might have held a guard."""
+        guards = {"allow", "arguments", "confirm", "login"}
+        for holder, key, lost in repeats:
+            had_guard = any(not guards.isdisjoint(each) for _, each in _objects_in(lost, ""))
+            if not keys.is_note(key) and (self.is_ours or had_guard):
+                place = next((place for place, each in _objects_in(document, "") if each is holder), "")
+                raise ConfigError(f"{_join(place, key)}: this key is there twice")
+        for name, split in self.splits.items():
+            holders = [entries[name] for entries in file.sections.values() if name in entries]
+            if len(holders) > 1 and (self.is_ours or not guards.isdisjoint(find_mapping(holders[0]))):
+                raise ConfigError(f"{split.place}: another section has an entry of this name too")
+
+
+def _split(place: str, entry: object, file: HostFile) -> _Split:
+    if not isinstance(entry, Mapping):
+        return _Split(place, models.ProxyEntry, {}, entry)
+    model = (
+        models.OpenAPIEntry if "openapi" in entry else models.SkillsEntry if "skills" in entry else models.ProxyEntry
+    )
+    own = {key: each for key, each in entry.items() if key in model.model_fields}
+    host = {key: each for key, each in entry.items() if key not in own}
+    if model is not models.ProxyEntry:
+        return _Split(place, model, own, host)
+    own = {key: each for key, each in own.items() if each is not None or key not in _SHARED_KEYS}
+    if not isinstance(own.get("auth"), str) or own["auth"] in ("", "none", "oauth", "chatgpt"):
+        own.pop("auth", None)  # a host's settings for its own login
+    if isinstance(tools := own.pop("tools", None), Mapping):
+        own["tools"], host["tools"] = {}, {}
+        for pattern, rule in tools.items():
+            if isinstance(rule, bool | list) or (file.host.section and _own_of(rule).keys() == {"enabled"}):
+                host["tools"][pattern] = rule
+            elif not isinstance(rule, Mapping):
+                own["tools"][pattern] = rule  # which is refused
+            else:
+                host["tools"][pattern] = {key: each for key, each in rule.items() if key not in _own_of(rule)}
+                own["tools"] |= {pattern: _own_of(rule)} if _own_of(rule) else {}
+    elif tools is not None:
+        host["tools"] = tools
+    return _Split(place, model, own, host)
+
+
+def _own_of(rule: object) -> dict[str, object]:
+    return {key: each for key, each in find_mapping(rule).items() if key in models.Tool.model_fields}
+
+
+def _check_spelling(
+    place: str, others: Collection[str], own: Collection[str], of_hosts: Collection[str], *, is_strict: bool
+) -> None:
+    for key in others:
+        if keys.is_misspelt(key, own, of_hosts, is_strict=is_strict):
+            shown, problem = keys.unknown_key(key, own)
+            raise ConfigError(f"{_join(place, shown)}: {problem}")
+
+
+def _objects_in(value: object, place: str) -> Iterator[tuple[str, Mapping[str, object]]]:
+    if isinstance(value, Mapping):
+        yield place, value
+        for key, each in value.items():
+            yield from _objects_in(each, _join(place, key))
+
+
+def _join(*parts: object) -> str:
+    return ".".join(filter(None, map(str, parts)))
+
+
+def _validated(model: type[S], data: object, place: str) -> S:
+    try:
+        return model.model_validate(_with_floats(data))
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = first.get("ctx", {}).get("key", "")
+        problem = "it must be an object" if first["type"] in ("model_type", "dict_type") else first["msg"]
+        problem = problem.removeprefix("Value error, ").replace("Field required", "this key is needed")
+        raise ConfigError(f"{_join(place, *first['loc'], key)}: {problem.replace('Input should', 'it must')}") from None
+
+
+def _with_floats(value: object) -> object:
+    if isinstance(value, Mapping):
+        return {key: _with_floats(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_floats, value))
+    return parse_float(str(value)) if isinstance(value, Decimal) else value
+
+
+# Their values
+
+
+@dataclass(slots=True)
+class _Reader:
+    path: Path
+    file: HostFile
+    layout: _Layout
+    defaults: Mapping[str, Any]
+    port: int | None
+    served: str
+    names_by_entry: dict[str, set[str]] = field(default_factory=dict)
+    """The environment variables that each entry reads."""
+
+    def read(self, to_lock: bool) -> GatewayConfig:
+        has_auth = self.layout.settings.auth is not None
+        settings = models.Settings() if to_lock else self._settings()
+        if not to_lock:
+            self._check_names(settings)
+        entries, problems, disabled = {}, {}, []
+        for name, model in self.layout.entries.items():
+            variables = replace(self.file.variables, names_read=self.names_by_entry.setdefault(name, set()))
+            try:
+                if (source := self._source(name, model, variables, has_auth)) is None:
+                    disabled.append(name)
+                    continue
+                source.make()  # which checks its options
+                tools = {pattern: _tool(pattern, each, variables, to_lock) for pattern, each in model.tools.items()}
+            except (ImportError, OSError, TypeError, ValueError) as error:
+                problems[name] = f"Server {name!r}: {error}"
+            else:
+                allow = None if to_lock or model.allow is None else tuple(model.allow)
+                entries[name] = Entry(source=source, prefix="", allow=allow, tools=tools)
+        prefixes = valid_names([*entries, *problems], MAX_PREFIX_LENGTH)
+        for name, entry in entries.items():
+            chosen = self.layout.entries[name].prefix
+            source = self._without_secrets(name, entry.source, settings)
+            entries[name] = replace(entry, source=source, prefix=prefixes[name] if chosen is None else chosen)
+        return GatewayConfig(
+            path=self.path,
+            settings=settings,
+            lock_digest=self._digest(Path(settings.lock), "lock") if settings.lock else "",
+            entries=entries,
+            problems=problems,
+            disabled=tuple(disabled),
+            files=tuple(dict.fromkeys([self.path, *self.file.variables.files_read])),
+        )
+
+    def _settings(self) -> models.Settings:
+        settings: models.Settings = _expanded(self.layout.settings, "", self.file.variables)
+        paths: dict[str, object] = {"lock": self._beside(settings.lock)} if settings.lock else {}
+        if settings.audit:
+            paths["audit"] = settings.audit.model_copy(update={"path": self._beside(settings.audit.path)})
+        try:
+            checked_keys(settings.secret_keys)
+        except ValueError as error:
+            raise ConfigError(f"secret_keys: {error}") from None
+        if settings.auth:
+            from duplex_mcp.gateway.config.users import Users, make_auth
+
+            make_auth(settings.auth, settings.url, Users(settings.auth))  # which check the settings
+        return settings.model_copy(update=paths)
+
+    def _check_names(self, settings: models.Settings) -> None:
+        lists: dict[str, list[str] | None] = {}
+        for name, entry in self.layout.entries.items():
+            place = self.layout.splits[name].place
+            lists[f"{place}.allow"] = entry.allow
+            lists |= {f"{place}.tools.{pattern}.allow": tool.allow for pattern, tool in entry.tools.items()}
+        if (auth := settings.auth) is None:
+            if places := [place for place, names in lists.items() if names is not None]:
+                raise ConfigError(f"{places[0]}: the file has no `auth`, so there are no users or groups to allow")
+            return
+        issued = auth.login or auth.jwt
+        if issued and issued.groups_claim:  # only the identity provider knows its groups
+            return
+        lists |= {"auth.operators": auth.operators}
+        lists |= {f"auth.{'login' if auth.login else 'jwt'}.admit": issued.admit} if issued else {}
+        known = {"*", *auth.users, *(group for user in auth.users.values() for group in user.groups)}
+        for place, names in lists.items():
+            if unknown := [name for name in names or () if name not in known]:
+                hint = ". For the identity provider's groups, give `groups_claim`" if issued else ""
+                raise ConfigError(f"{place}: `auth.users` has no user or group {unknown[0]!r:.100}{hint}")
+
+    def _source(self, name: str, model: models.Entry, variables: Variables, has_auth: bool) -> Source | None:
+        """None if the entry is turned off."""
+        host_part = self.layout.splits[name].host
+        if isinstance(model, models.ProxyEntry):
+            of_host = replace(variables, syntax=replace(variables.syntax, files=True))
+            if self.layout.is_ours and not self.file.holder:
+                of_host = _at_home(of_host)
+            server = self.file.server(name, host_part, of_host)
+            if server is None:
+                return None
+            return self._proxy(server, self._options(model, variables), of_host.workspace, has_auth)
+        restrictions = self.file.restrictions(name, host_part, None)
+        if restrictions.is_disabled:
+            return None
+        if restrictions.tool_filter():
+            raise ConfigError("a host's setting filters its tools, which works only for a server. Use `tools`")
+        options = self._options(model, variables)
+        if isinstance(model, models.SkillsEntry):
+            return Source("skills", self._beside(options.pop("skills")), options)
+        if "allow_refs" in options:
+            options["allow_refs"] = [each if _is_url(each) else self._beside(each) for each in options["allow_refs"]]
+        if _is_url(document := options.pop("openapi")):
+            return Source("openapi", document, options)
+        document = self._beside(document)
+        return Source("openapi", document, options, self._digest(Path(document), "openapi"))
+
+    def _options(self, model: models.Entry, variables: Variables) -> dict[str, Any]:
+        options = {key: _expanded(each, key, variables) for key, each in model.given(without=_RULE_KEYS).items()}
+        return options | ({"ssl": self._beside(options["ssl"])} if "ssl" in options else {})
+
+    def _proxy(self, server: ServerConfig, chosen: dict[str, Any], workspace: Path, has_auth: bool) -> Source:
+        options = {"name": server.name, "tool_filter": server.tool_filter, **self.defaults}
+        if server.url:
+            url = urlsplit(server.url)
+            if self.port is not None and url.port == self.port and is_loopback(url.hostname or ""):
+                raise ConfigError("it is this gateway's own address")
+            options["headers"] = server.headers
+        else:
+            cwd = server.cwd or (str(workspace) if self.layout.is_ours else None)
+            # Without `auth` every caller is the owner, whose roots a command may learn.
+            options |= {"env": {**server.env, SERVED_ABOVE: self.served}, "cwd": cwd, "share_roots": not has_auth}
+            options |= {} if server.inherit_env is None else {"inherit_env": server.inherit_env}
+        if login := chosen.pop("login", None):
+            from duplex_mcp import gateway
+
+            url_of_gateway = _expanded(self.layout.settings.url, "url", self.file.variables)
+            chosen["login"] = gateway.UpstreamLogin(gateway_url=url_of_gateway, **login.given())  # type: ignore[attr-defined, unused-ignore]
+        return Source("server", server.target, options | chosen)
+
+    def _without_secrets(self, name: str, source: Source, settings: models.Settings) -> Source:
+        """Keep the gateway's secrets from a command that inherits its variables, since every user drives that command.
+
+        With several users, that includes the secrets of other entries, which `allow` may keep from some of them.
+        """
+        if not (source.options.get("inherit_env") and "env" in source.options):
+            return source
+        auth = settings.auth or models.Auth()
+        secrets = [*settings.secret_keys, *(user.token.strip() for user in auth.users.values() if user.token)]
+        secrets += [auth.login.client_secret] if auth.login else []
+        withheld = {OWNER_TOKEN} | {
+            variable
+            for variable, value in os.environ.items()
+            if any(each == value.strip() or (len(each) >= _SECRET_LENGTH and each in value) for each in secrets)
+        }
+        if settings.auth:
+            withheld |= set[str]().union(*self.names_by_entry.values()) - self.names_by_entry[name]
+        withheld = withheld & os.environ.keys() - child_environment(None, inherit=False).keys()
+        env = dict.fromkeys(sorted(withheld), "") | source.options["env"]
+        return replace(source, options={**source.options, "env": env})
+
+    def _beside(self, path: str) -> str:
+        return os.path.abspath(self.path.parent / os.path.expanduser(path))
+
+    def _digest(self, path: Path, key: str) -> str:
+        self.file.variables.files_read.append(path)
+        try:
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+        except OSError as error:
+            raise ConfigError(f"{key}: cannot read {path}: {error.strerror}") from None
+
+
+def _at_home(variables: Variables) -> Variables:
+    """With the file's own folder as the workspace, so that it does not matter where the gateway is started."""
+    folder = variables.folder
+    named = dict.fromkeys(("workspaceFolder", "workspaceRoot"), str(folder)) | {"workspaceFolderBasename": folder.name}
+    return replace(variables, workspace=folder, predefined={**variables.predefined, **named})
+
+
+def _tool(pattern: str, tool: models.Tool, variables: Variables, to_lock: bool) -> models.Tool:
+    """A rule with the variables in its fixed values replaced. A description is left as it is written."""
+    changes: dict[str, object] = {"allow": None} if to_lock else {}
+    if tool.arguments:
+        changes["arguments"] = arguments = dict(tool.arguments)
+        for name, argument in tool.arguments.items():
+            if "value" in argument.model_fields_set:
+                value = _expanded(argument.value, f"tools.{pattern}.arguments.{name}.value", variables)
+                arguments[name] = argument.model_copy(update={"value": value})
+    return tool.model_copy(update=changes)
+
+
+def _expanded(value: Any, place: str, variables: Variables) -> Any:
+    """A value of the gateway's with its variables replaced. They have one syntax here, whichever host's file it is."""
+    if isinstance(value, BaseModel):
+        given = {key: getattr(value, key) for key in value.model_fields_set}
+        return value.model_copy(update=_expanded(given, place, variables))
+    if isinstance(value, Mapping):
+        return {key: _expanded(each, _join(place, key), variables) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_expanded(each, place, variables) for each in value]
+    if not isinstance(value, str):
+        return value
+    try:
+        text = replace(variables, syntax=_SYNTAX).expand(value, "value")
+    except ConfigError as error:
+        raise ConfigError(f"{place}: {error}") from None
+    if value.strip() and not text.strip():  # an empty `audit` or `groups_claim` would turn a guard off
+        raise ConfigError(f"{place}: its variable or file is empty")
+    return text
+
+
+def _is_url(text: str) -> bool:
+    return text.lower().startswith(("http://", "https://"))

@@ -1,0 +1,138 @@
+"""The file's `auth` as a server's `auth`, with the users and groups that its rules look up."""
+
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import replace
+
+from duplex_mcp import auth
+from duplex_mcp.auth import BearerAuth, Groups, JWTVerifier, Login, NamedTokens
+from duplex_mcp.auth.groups import EVERYONE
+from duplex_mcp.auth.login.providers import IdentityProvider, verified_email
+from duplex_mcp.auth.named_tokens import ISSUER
+from duplex_mcp.client.config import ConfigError
+from duplex_mcp.gateway.config import models
+from duplex_mcp.protocol.principal import Principal
+
+_PROVIDERS: dict[str, Callable[..., IdentityProvider]] = {
+    "openid": auth.OpenID,
+    "github": auth.GitHub,
+    "google": auth.Google,
+    "entra": auth.Entra,
+}
+_OWN_KEYS = ("groups_claim", "admit")
+_UNEXPANDED = re.compile(r"\$[A-Z_][A-Z0-9_]*|%\w+%|\{(env|file):.*\}")
+
+
+class Users:
+    """Who may enter, and their groups. `replace` takes effect at once, for every rule and every later request."""
+
+    def __init__(self, settings: models.Auth) -> None:
+        self.tokens = NamedTokens({})
+        self.groups = Groups(name_of=self.name_of)
+        self.replace(settings)
+
+    def replace(self, settings: models.Auth) -> None:
+        """Raises ConfigError. Settings from `read_gateway_file` have passed already."""
+        issued = settings.login or settings.jwt
+        if settings.login and settings.jwt:
+            raise ConfigError("auth: give `login` or `jwt`, not both")
+        if not (issued or settings.users):
+            raise ConfigError("auth: nobody could enter. Give `users`, `login` or `jwt`")
+        if settings.login and not (settings.login.admit or settings.users):
+            raise ConfigError("auth.login: say who may enter, with `admit` here or with `users` beside it")
+        ids: dict[tuple[str, str], str] = {}
+        for name, user in settings.users.items():
+            if (first := ids.setdefault(_id_of(name, user, has_provider=issued is not None), name)) != name:
+                raise ConfigError(f"auth.users.{name}: this is the same person as {first!r}")
+        try:
+            self.tokens.replace({name: user.token for name, user in settings.users.items() if user.token is not None})
+            groups = {name: user.groups for name, user in settings.users.items()}
+            self.groups.replace(groups, claim=issued.groups_claim if issued else None)
+        except ValueError as error:
+            raise ConfigError(f"auth.users: {error}") from None
+        self._ids, self._operators = ids, frozenset(settings.operators)
+        admitted = issued.admit if issued and issued.admit is not None else [EVERYONE] if settings.jwt else []
+        self._admitted = frozenset([*admitted, *settings.users])
+
+    def name_of(self, principal: Principal) -> str | None:
+        """The name under which `users` lists a principal."""
+        if principal.issuer == ISSUER:
+            return self._ids.get(("token", principal.subject))
+        by_subject = self._ids.get(("subject", principal.subject))
+        return by_subject or self._ids.get(("email", verified_email(principal.claims) or ""))
+
+    def admits(self, principal: Principal) -> bool:
+        return self.groups.has_any(principal, self._admitted)
+
+    def is_operator(self, principal: Principal | None) -> bool:
+        return self.groups.has_any(principal, self._operators)
+
+
+def _id_of(name: str, user: models.User, *, has_provider: bool) -> tuple[str, str]:
+    """What a user is recognized by."""
+    if len(user.given(without=["groups"])) > 1:
+        raise ConfigError(f"auth.users.{name}: give only one of `token`, `subject` and `email`")
+    if user.token is not None:
+        if _UNEXPANDED.fullmatch(user.token.strip()):  # anyone could guess it
+            raise ConfigError(f'auth.users.{name}.token: write a variable as "${{NAME}}"')
+        return "token", name
+    if not has_provider:
+        raise ConfigError(f"auth.users.{name}: without `login` or `jwt`, a user needs a `token`")
+    return ("email", user.email.lower()) if user.email else ("subject", user.subject or name)
+
+
+class _Admitting(BearerAuth):
+    """Also accepts the file's tokens. It asks at each request who may enter, since a reload may have changed that."""
+
+    users: Users
+
+    async def principal_of(self, token: str) -> Principal | None:
+        if principal := self.users.tokens.find(token):
+            return replace(principal, scopes=frozenset(self.scopes))
+        principal = await super().principal_of(token)
+        return principal if principal and self.users.admits(principal) else None
+
+
+class _AdmittingLogin(_Admitting, Login):
+    pass
+
+
+def make_auth(settings: models.Auth, url: str | None, users: Users) -> BearerAuth:
+    """The server's `auth`. Of the settings, only `login` and `jwt` are fixed in it. Raises ConfigError."""
+    if not (issued := settings.login or settings.jwt):
+        return BearerAuth(verifier=users.tokens)
+    place = "auth.login" if settings.login else "auth.jwt"
+    if url is None:
+        raise ConfigError(f"{place}: it needs the key `url` at the top of the file, with the gateway's own URL")
+    try:
+        made = _login(issued, url, users) if isinstance(issued, models.SignIn) else _jwt(issued, url)
+    except (ImportError, ValueError) as error:
+        raise ConfigError(f"{place}: {str(error).replace('resource ', '`url` ', 1)}") from None
+    made.users = users
+    return made
+
+
+def _jwt(settings: models.JWT, url: str) -> _Admitting:
+    verifier = JWTVerifier(**settings.given(without=[*_OWN_KEYS, "scopes"]))
+    return _Admitting(resource=url, authorization_servers=[settings.issuer], verifier=verifier, scopes=settings.scopes)
+
+
+def _login(settings: models.SignIn, url: str, users: Users) -> _Admitting:
+    options = settings.given(without=[*_OWN_KEYS, "provider"])
+    of_login = inspect.signature(Login).parameters.keys() - {"scopes"}
+    for_login = {name: options.pop(name) for name in of_login & options.keys()}
+    provider = _PROVIDERS[settings.provider]
+    try:
+        inspect.signature(provider).bind(**options)
+    except TypeError as error:
+        raise ValueError(f"the provider {settings.provider!r}: {error}") from None
+    if (settings.tenant or "").lower() in ("common", "organizations") and settings.groups_claim not in (None, "tid"):
+        raise ValueError("any tenant's administrators could put their users in your groups. Give your own `tenant`")
+    if settings.provider == "github":
+        options.setdefault("scopes", ["user:email"])  # without it, nobody in `users` is recognized by `email`
+
+    def admit(user: auth.User) -> bool:
+        return users.admits(Principal(user.subject, issuer=user.issuer, claims=user.claims))
+
+    return _AdmittingLogin(provider(**options), resource=url, admit=admit, **for_login)
