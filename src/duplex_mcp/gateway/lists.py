@@ -15,6 +15,7 @@ from duplex_mcp.client.client import Client
 from duplex_mcp.client.parsing import InvalidEntriesError
 from duplex_mcp.client.requests import walk
 from duplex_mcp.client.timing import Deadline, backoff
+from duplex_mcp.extensions.apps import page_of
 from duplex_mcp.gateway.connection import SPARE, GroupKey, UpstreamConnection, in_own_words
 from duplex_mcp.gateway.downstream import Downstream
 from duplex_mcp.gateway.options import Account, ProxyOptions, UpstreamError, digest, logger
@@ -48,6 +49,7 @@ LINK_BYTES = 200
 LINK_TTL = 86_400.0
 FRESH_SECONDS = 2.0
 """For this long, a URI that is in no list does not cause a new fetch. Every upstream is asked for every URI."""
+ANNOUNCED_SECONDS = 60.0
 KEPT_SECONDS = 300.0
 """For this long, a newcomer is shown the tools and prompts that a fresh process had, and no other is started."""
 
@@ -143,16 +145,17 @@ class FeatureList:
         return TemplateIndex(templates)
 
 
-def page_of(tool: JSONObject) -> str | None:
-    match tool:
-        case {"_meta": {"ui": {"resourceUri": str(uri)}}} | {"_meta": {"ui/resourceUri": str(uri)}}:
-            return uri
-    return None
-
-
 class Fetched(NamedTuple):
     features: FeatureList
     when: float
+    is_announced: bool = False
+    """Whether the upstream has said that it announces changes to this list."""
+
+    @property
+    def is_recent(self) -> bool:
+        """Whether a search may use it without asking the upstream again."""
+        seconds = ANNOUNCED_SECONDS if self.is_announced and not self.features.is_partial else FRESH_SECONDS
+        return time.monotonic() - self.when < seconds
 
 
 class Fetch(NamedTuple):
@@ -339,7 +342,8 @@ class Lists:
                     break
         connection.announces_changes = True
         if not connection.closing.done():
-            connection.lists[kind] = Fetched(features, time.monotonic())
+            is_announced = connection.client.supports(f"{_CAPABILITIES[kind]}.listChanged")
+            connection.lists[kind] = Fetched(features, time.monotonic(), is_announced)
         if connection.key.owner == SPARE:
             self._pool.succeeded(connection)
         return features

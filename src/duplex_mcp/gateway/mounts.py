@@ -162,7 +162,7 @@ async def _add_instructions(ctx: Context, call_next: CallNext) -> JSONObject:
 def _call_tool(ctx: Context, call_next: CallNext) -> Awaitable[JSONObject]:
     call = call_of(ctx)
     may_be_page = "extensions" in call.peer.capabilities and not call.outer and shows_apps(ctx)
-    return _reach_page_tools(ctx, call_next) if may_be_page else call_next()
+    return _reach_page_tools(ctx, call_next) if may_be_page and not call.exchange.is_rewritten else call_next()
 
 
 async def _reach_page_tools(ctx: Context, call_next: CallNext) -> JSONObject:

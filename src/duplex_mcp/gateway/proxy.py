@@ -16,14 +16,14 @@ from duplex_mcp.client.client import Client
 from duplex_mcp.client.targets import Target
 from duplex_mcp.client.timing import MAX_TIMEOUT, escape_controls
 from duplex_mcp.client.transports.stdio import Stderr
-from duplex_mcp.extensions.apps import shows_apps
+from duplex_mcp.extensions.apps import audiences_of, page_of, shows_apps
 from duplex_mcp.extensions.skills.methods import ForwardsSkills, SkillForwarder, SkillsExtension
 from duplex_mcp.extensions.tasks import Tasks
 from duplex_mcp.gateway.calls import OWN_PARAMS, UpstreamRequest, end_to_end
-from duplex_mcp.gateway.lists import Entry, page_of, unlisted
+from duplex_mcp.gateway.lists import Entry, unlisted
 from duplex_mcp.gateway.mounts import PAGE_READ, GatewayExtension, mounts_of
 from duplex_mcp.gateway.options import Credential, ProxyOptions, UpstreamError
-from duplex_mcp.gateway.upstream import Upstream, audiences_of
+from duplex_mcp.gateway.upstream import Upstream
 from duplex_mcp.limits import MIB
 from duplex_mcp.protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, METHOD_NOT_FOUND, MCPError
 from duplex_mcp.protocol.jsonrpc import JSONObject, dump
@@ -181,7 +181,10 @@ class Proxy(Provider, ForwardsSkills):
         except UpstreamError as error:
             error.upstream = self._options.name
             raise
-        features = [_ProxiedFeature(each, upstream) for each in entries]
+        if entries and call_of(ctx).lists_all_tools and not mounts_of(upstream, ctx).is_wrapped:
+            features = _features_for(entries, upstream)
+        else:
+            features = [_ProxiedFeature(each, upstream) for each in entries]
         page = MountedPage(features, str(offset + len(entries)) if more else None)
         page.is_partial = is_partial
         return page
@@ -227,6 +230,15 @@ def _feature_for(entry: Entry, upstream: Upstream) -> Feature:
         feature = upstream.recent[key] = _ProxiedFeature(entry, upstream)
         feature.is_constant = True
     return feature
+
+
+def _features_for(entries: list[Entry], upstream: Upstream) -> list[Feature]:
+    kept = upstream.pages.get(id(entries[0]))
+    if kept is None or kept[0] != entries:
+        kept = upstream.pages[id(entries[0])] = entries, [_ProxiedFeature(each, upstream) for each in entries]
+        for feature in kept[1]:
+            feature.is_constant = True
+    return kept[1]
 
 
 def _keep_as_text(result: JSONObject, revision: str) -> None:

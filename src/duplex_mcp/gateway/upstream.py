@@ -10,13 +10,16 @@ from functools import partial
 from typing import Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
+from cachetools import TTLCache
+
 from duplex_mcp.backends.base import SessionRecord, WorkerMessage
 from duplex_mcp.client.parsing import read_valid_part
 from duplex_mcp.client.timing import Background
+from duplex_mcp.extensions.apps import audiences_of
 from duplex_mcp.gateway.calls import UpstreamRequest, forward
 from duplex_mcp.gateway.connection import SHARED, SPARE, GroupKey, Lease, in_own_words
 from duplex_mcp.gateway.downstream import NO_ROOTS, ClientRoots, Downstream, LocalRecipient, Recipient
-from duplex_mcp.gateway.lists import Entry, Links, Lists
+from duplex_mcp.gateway.lists import KEPT_SECONDS, Entry, Links, Lists
 from duplex_mcp.gateway.options import Account, ProxyOptions, UpstreamError, digest
 from duplex_mcp.gateway.pool import WATCHER, Losses, Pool, is_user
 from duplex_mcp.gateway.relay import Holders, Relay
@@ -49,6 +52,7 @@ START_GRACE = 0.2
 """How long the gateway's start waits for its own connection, so that a nearby upstream's first change is heard."""
 
 MAX_INSTRUCTIONS = 64 * 1024
+PAGES_KEPT = 128
 EARLIER_IDS_KEPT = 16
 
 _SKILL_RESULTS: dict[str, type[Model]] = {
@@ -143,6 +147,8 @@ class Upstream:
         self.links = Links(self._id, services)
         self.recent: dict[tuple[FeatureKind, str], Feature] = {}
         """The tools and prompts that were last used. The server is quicker with a feature that it has seen."""
+        self.pages = TTLCache[int, tuple[list[Entry], list[Feature]]](PAGES_KEPT, KEPT_SECONDS)
+        """The features of recent pages, by the id of the first entry. A search is quick if it gets the same again."""
         self.mounts: object = None
         """Kept here for `mounts_of`."""
 
@@ -241,8 +247,8 @@ class Upstream:
         downstream = Downstream(**fields | {"principal": principal, "peer": SessionRecord(**fields["peer"])})
         account = await self._account_of(downstream)
         match body["operation"]:
-            case ["page", kind, offset, is_later]:
-                entries, more, is_partial = await self._page(downstream, account, kind, offset, is_later)
+            case ["page", kind, offset, is_later, takes_recent]:
+                entries, more, is_partial = await self._page(downstream, account, kind, offset, is_later, takes_recent)
                 return [list(map(list, entries)), more, is_partial]
             case ["find", kind, key, patience]:
                 found = await self.lists.find(downstream, account, kind, key, patience)
@@ -267,15 +273,26 @@ class Upstream:
         A later page of the client's walk comes from the same list.
         """
         downstream, account, holder = await self._locate(ctx)
+        takes_recent = call_of(ctx).lists_all_tools
         if holder is None:
-            return await self._page(downstream, account, kind, offset, is_later)
-        entries, more, is_partial = await self._relay(holder, downstream, None, "page", kind, offset, is_later)
+            return await self._page(downstream, account, kind, offset, is_later, takes_recent)
+        entries, more, is_partial = await self._relay(
+            holder, downstream, None, "page", kind, offset, is_later, takes_recent
+        )
         return [Entry(*each) for each in entries], more, is_partial
 
     async def _page(
-        self, downstream: Downstream, account: Account, kind: FeatureKind, offset: int, is_later: bool
+        self,
+        downstream: Downstream,
+        account: Account,
+        kind: FeatureKind,
+        offset: int,
+        is_later: bool,
+        takes_recent: bool,
     ) -> tuple[list[Entry], bool, bool]:
-        cached = self.lists.cached(downstream, account, kind) if is_later else None
+        cached = self.lists.cached(downstream, account, kind) if is_later or takes_recent else None
+        if cached and not (is_later or cached.is_recent):
+            cached = None
         features = cached.features if cached else await self.lists.current(downstream, account, kind)
         end = offset + self.services.limits.page_size
         return features.entries[offset:end], end < len(features.entries), features.is_partial
@@ -456,14 +473,6 @@ def _updates_to(recipient: Recipient) -> OnUpdate:
 
 def _fields_of(instance: Any) -> dict[str, Any]:
     return {name: getattr(instance, name) for name in instance.__dataclass_fields__}
-
-
-def audiences_of(tool: JSONObject) -> list[object]:
-    """Who may call a tool: the model, an app's page, or both."""
-    match tool:
-        case {"_meta": {"ui": {"visibility": list(audiences)}}}:
-            return audiences
-    return ["model", "app"]
 
 
 def _links_in(result: JSONObject) -> list[str]:

@@ -66,6 +66,7 @@ class StateOwner(Protocol):
     """The server whose code a context is for."""
 
     notifier: Notifier
+    memo: dict[object, Any]
 
 
 class Context(Generic[State]):

@@ -18,6 +18,8 @@ CallNext: TypeAlias = Callable[[], Awaitable[JSONObject]]
 Middleware: TypeAlias = Callable[[Context, CallNext], Awaitable[JSONObject]]
 ErrorHook: TypeAlias = Callable[[Context, BaseException], Awaitable[object] | ToolError | MCPError | object]
 """Is told of an unexpected exception. It may return or raise a ToolError or an MCPError for the client to get."""
+Rewrite: TypeAlias = Callable[[JSONObject], JSONObject | None]
+"""Gets a request's params before they are validated. It returns others to serve in their place, or None."""
 
 
 class Route(NamedTuple):
@@ -38,6 +40,7 @@ class Route(NamedTuple):
     """Whether it continues a call that has passed through middleware already."""
     checks_access: bool = False
     """Whether its handler checks access to each feature that it serves. If not, it is guarded as a custom method is."""
+    rewrite: Rewrite | None = None
 
     @classmethod
     def of(
@@ -99,6 +102,13 @@ class Extension(Protocol):
 
     def middleware(self) -> Mapping[str, Middleware]:
         """For methods of the protocol or of other extensions, what to wrap their handlers in."""
+        return {}
+
+    def rewrites(self) -> Mapping[str, Rewrite]:
+        """For methods of the protocol, what makes one request stand for another. An included server's are not used.
+
+        Middleware, the check of access and everything after them see only the new params.
+        """
         return {}
 
     def wraps_calls_of(self, feature: Feature) -> bool:

@@ -113,6 +113,22 @@ def shows_apps(ctx: Context) -> bool:
     return ctx.supports(f"extensions.{apps.EXTENSION}")
 
 
+def page_of(tool: JSONObject) -> str | None:
+    """The URI of the page that a tool's definition names."""
+    match tool:
+        case {"_meta": {"ui": {"resourceUri": str(uri)}}} | {"_meta": {"ui/resourceUri": str(uri)}}:
+            return uri
+    return None
+
+
+def audiences_of(tool: JSONObject) -> list[object]:
+    """Who may call a tool: the model, an app's page, or both."""
+    match tool:
+        case {"_meta": {"ui": {"visibility": list(audiences)}}}:
+            return audiences
+    return ["model", "app"]
+
+
 def _only_with_apps(own_rule: Visible | None, ctx: Context, feature: Feature) -> bool | Awaitable[bool]:
     """A host that does not know the extension would offer the tool to its model."""
     return shows_apps(ctx) and (own_rule is None or own_rule(ctx, feature))

@@ -56,6 +56,9 @@ LIST_CHANGED: dict[FeatureKind, str] = {
     "template": method_names.NOTIFICATIONS_RESOURCES_LIST_CHANGED,
 }
 
+ALWAYS_VISIBLE = "always_visible"
+"""An option of a tool that only leads to the caller's other tools. Its server's own `visible` rule does not hide it."""
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Cache:

@@ -51,9 +51,10 @@ from duplex_mcp.server.features.include import (
     renamed,
     seen_through,
 )
-from duplex_mcp.server.features.listing import Listing
+from duplex_mcp.server.features.listing import KeptTools, Listing, WholeListing, WholePage
 from duplex_mcp.server.features.middleware import through_middleware
 from duplex_mcp.server.features.registry import DecoratedFunctions, Registry
+from duplex_mcp.server.features.tool_list import WholeResult
 from duplex_mcp.server.notifier import Notifier, Publisher
 from duplex_mcp.server.runtime.exchange import CachedResult
 from duplex_mcp.server.runtime.parsing import validated
@@ -110,6 +111,7 @@ class Catalog(Source):
         self.includers = WeakSet[Catalog]()
         self.memo: dict[object, Any] = {}
         """Whatever was worked out from the sources. A change replaces it, so a thread never writes to the new one."""
+        self.kept_tools = KeptTools()
         self._injector: Injector | None = None
         self._injector_factories: list[Callable[[Injector | None], Injector]] = []
 
@@ -267,6 +269,8 @@ class Catalog(Source):
 
     async def list_result(self, kind: FeatureKind, ctx: Context, cursor: str | None) -> JSONObject:
         """One page, as a result. An encoded page is reused only for the very same entries."""
+        if ctx._call.lists_all_tools:
+            return self._whole_result(await WholeListing(self.wraps, ctx, self.kept_tools).whole())
         pages: dict[object, CachedResult] = self.memo.setdefault(("results", kind), {})
         if result := pages.get(cursor):
             return result
@@ -281,20 +285,29 @@ class Catalog(Source):
                 pages[key] = result
         return result
 
+    def _whole_result(self, page: WholePage) -> WholeResult:
+        if page.result is None:
+            cache = Cache() if page.is_partial else self._list_cache("tool")
+            page.result = WholeResult(_list_result("tool", page, cache))
+            page.result.tools = page.tools
+        return page.result
+
+    async def _page(self, kind: FeatureKind, ctx: Context, cursor: str | None) -> MountedPage:
+        if ctx._call.lists_all_tools and kind == "tool":
+            return await WholeListing(self.wraps, ctx, self.kept_tools).whole()
+        return await Listing(self.wraps, kind, ctx).page(cursor)
+
     async def list(self, kind: FeatureKind, ctx: Context, cursor: str | None) -> MountedPage:
         """One page, as this server's middleware leaves it."""
         if not self.settings.middleware:
-            return await Listing(self.wraps, kind, context_for(ctx, self)).page(cursor)
+            return await self._page(kind, context_for(ctx, self), cursor)
         params = {name: value for name, value in ctx._params.items() if name != "cursor"}
         ctx = context_for(ctx, self, params={**params, "cursor": cursor} if cursor else params)
-        listed, is_partial = dict[str, MountedFeature](), False
+        pages: list[MountedPage] = []
 
         async def handler() -> JSONObject:
-            nonlocal is_partial
-            page = await Listing(self.wraps, kind, ctx).page(ctx._params.get("cursor"))
-            listed.update((feature.key, feature) for feature in page.features)
-            is_partial = page.is_partial
-            return _list_result(kind, page, Cache())
+            pages.append(page := await self._page(kind, ctx, ctx._params.get("cursor")))
+            return self._whole_result(page) if isinstance(page, WholePage) else _list_result(kind, page, Cache())
 
         def feature_of(entry: JSONObject) -> MountedFeature:
             key = entry[KEY_FIELDS[kind]]
@@ -304,8 +317,11 @@ class Catalog(Source):
 
         await ctx._services.lifespans.wait_for(self)
         result = await self.through_middleware(ctx, handler)
+        if pages and isinstance(pages[-1], WholePage) and result is pages[-1].result:
+            return pages[-1]
+        listed = {feature.key: feature for page in pages for feature in page.features}
         page = MountedPage([feature_of(entry) for entry in result[LIST_FIELDS[kind]]], result.get("nextCursor"))
-        page.is_partial = is_partial
+        page.is_partial = any(each.is_partial for each in pages)
         return page
 
     def list_varies(self) -> bool:

@@ -23,6 +23,7 @@ from duplex_mcp.protocol.jsonrpc import JSONObject, WireData, dump
 from duplex_mcp.server.context import Context, context_for
 from duplex_mcp.server.extension import ErrorHook, Extension, Middleware
 from duplex_mcp.server.features.base import (
+    ALWAYS_VISIBLE,
     KEY_FIELDS,
     Cache,
     Definition,
@@ -34,6 +35,7 @@ from duplex_mcp.server.features.base import (
     with_defaults,
 )
 from duplex_mcp.server.features.options import name_set
+from duplex_mcp.server.features.tool_list import ListedTool
 from duplex_mcp.server.notifier import Notifier
 from duplex_mcp.server.runtime.call import AccessCheck, CheckAborted
 from duplex_mcp.server.session import SessionHook
@@ -184,7 +186,8 @@ class MountedFeature(Feature):
         self.entry = cast(JSONObject, entry)
         self.key: str = self.entry[KEY_FIELDS[self.kind]]
         """Its name, URI or URI template: what a request asks for it by."""
-        own_rules = (mount.server.settings.visible, mount.visible, None if inner else feature.visible)
+        server_rule = None if ALWAYS_VISIBLE in self.options and not inner else mount.server.settings.visible
+        own_rules = (server_rule, mount.visible, None if inner else feature.visible)
         self.rules: Sequence[Visible] = [rule for rule in own_rules if rule is not None]
         """The rules that this server applies. Those of the servers inside it are on `inner`."""
         self.has_rules: bool = bool(self.rules or (inner and inner.has_rules))
@@ -201,6 +204,10 @@ class MountedFeature(Feature):
     def size(self) -> int:
         """The bytes that its entry takes in a list."""
         return len(dump(self.entry)) + 1
+
+    @cached_property
+    def listed(self) -> ListedTool:
+        return ListedTool.of(self.entry)
 
     @cached_property
     def headers(self) -> ParameterHeaders:
@@ -244,8 +251,8 @@ class MountedFeature(Feature):
     def shown_as(self, entry: JSONObject) -> MountedFeature:
         """The same feature with an entry that middleware has changed."""
         changed = copy.copy(self)
-        vars(changed).pop("definition", None)
-        vars(changed).pop("size", None)
+        for derived in ("definition", "size", "listed"):
+            vars(changed).pop(derived, None)
         changed.entry, changed.key, changed.is_fixed = entry, entry[KEY_FIELDS[self.kind]], False
         return changed
 

@@ -52,6 +52,8 @@ class Call:
     has_seen_request = False
     has_seen_caller = False
     """Whether its code has asked who the caller is, so that its result may be for that caller alone."""
+    lists_all_tools = False
+    """Whether it wants all tools as one page, for which a list may be reused until a change is announced."""
     may_run_again = False
     """Set by an extension for an inner call whose body is written to run again after each answer."""
     detach: Callable[[], Awaitable[None]] | None = None

@@ -38,6 +38,7 @@ from duplex_mcp.server.features.include import (
     renamed,
     seen_through,
 )
+from duplex_mcp.server.features.tool_list import WHOLE_LIST
 from duplex_mcp.server.runtime.admission import NO_CHARGE, REQUEST_BYTES, Charge
 from duplex_mcp.server.runtime.call import AccessCheck, Call, CheckAborted, inner_call
 from duplex_mcp.server.runtime.exchange import Exchange, HeaderCheck, Outcome, ResponseWriter
@@ -136,6 +137,11 @@ class Router:
                 table = own if name in own else added
                 if wrapped := table.get(name):  # its extension may be absent
                     table[name] = wrapped._replace(handler=partial(self._wrap, extension, middleware, wrapped))
+        for extension in self._catalog.settings.extensions.values():
+            for name, rewrite in extension.rewrites().items():
+                if own[name].rewrite:
+                    raise ValueError(f"Two extensions rewrite {name}")
+                own[name] = own[name]._replace(rewrite=rewrite)
         routes = {
             (revision, name, route.is_request): route
             for name, route in (*added.items(), *own.items())
@@ -378,11 +384,12 @@ class Dispatcher:
             params = renamed(method, params, prefix + reference.key)
         first = outer._call.outermost
         call = inner_call(outer._call, method, params, await self._present_caller(first), self._services.limits)
+        call.lists_all_tools = params is WHOLE_LIST
         route, checked = self._route(call.exchange)
         first.exchange.writer.forbid_repeat()
         outer._call.inner += (call,)
         try:
-            run = self._handle(Context(call, self._services, self._catalog, params), route, checked)
+            run = self._handle(Context(call, self._services, self._catalog, call.exchange.params), route, checked)
             otel = telemetry.active()
             outcome = await (self._services.tracing.call(otel, call.exchange, run) if otel else run)
         finally:
@@ -391,6 +398,8 @@ class Dispatcher:
                 first.exchange.writer.restrict_to(first.guarded_request)
         if isinstance(outcome, MCPError):
             raise outcome
+        if call.lists_all_tools and outcome:
+            return outcome
         result: JSONObject = copy_json(project(outcome or {}, route.result, REVISIONS[-1]))
         if own and method == TOOLS_LIST:
             page = cast("wire.ListToolsResult", result)
@@ -412,6 +421,8 @@ class Dispatcher:
 
     def _route(self, exchange: Exchange) -> tuple[Route, object]:
         route = self._router.find(exchange.method, exchange.peer.revision, is_request=exchange.id is not None)
+        if route.rewrite and (rewritten := route.rewrite(exchange.params)) is not None:
+            exchange.params, exchange.is_rewritten = rewritten, True
         params = validated(route.params, exchange.params, as_model=exchange.method not in _FEATURE_REQUESTS)
         exchange.result_type = route.result
         given: wire.RequestParams = exchange.params

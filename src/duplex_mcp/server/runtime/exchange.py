@@ -103,6 +103,7 @@ class Exchange:
         "charge",
         "check_headers",
         "id",
+        "is_rewritten",
         "method",
         "on_abandon",
         "params",
@@ -126,6 +127,8 @@ class Exchange:
         self.id = id
         self.method = method
         self.params: WireData = params
+        self.is_rewritten = False
+        """Whether an extension has replaced the params that the client sent."""
         self.peer = peer
         self.caller = caller
         self.writer = writer

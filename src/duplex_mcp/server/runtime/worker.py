@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
@@ -240,6 +241,8 @@ class Worker:
         IncomingRelays(messenger, spawner, limits, self.dispatcher.submit_stateless, self.new_charge)
         messenger.on("progress", self._on_progress)
         messenger.on("closed", self._on_closed)
+        messenger.on("change", lambda message: self._note_change(message["method"]))
+        self._catalog = catalog
         self._startup = Startup(catalog, services, self.announce)
         self._notifier = Notifier(lambda: [state])
         self._unannounced: set[str | None] = set()
@@ -339,6 +342,7 @@ class Worker:
     def announce(self, kind: FeatureKind | None) -> None:
         """Act on a change to the server, from any thread. Clients are told once of changes that are made together."""
         method = kind and LIST_CHANGED[kind]
+        self._note_change(method)
         if not self.started or method in self._unannounced:
             return
 
@@ -352,6 +356,10 @@ class Worker:
         self._unannounced.add(method)
         with suppress(RuntimeError):  # its loop closed a moment ago
             self.spawner.loop.call_soon_threadsafe(lambda: self.spawner.spawn(tell()))
+
+    def _note_change(self, method: str | None) -> None:
+        for catalog in self._catalog.tree if method == LIST_CHANGED["tool"] else ():
+            catalog.kept_tools.changed_at = time.monotonic()
 
     def _on_closed(self, message: WorkerMessage) -> None:
         if not self._stopping:
