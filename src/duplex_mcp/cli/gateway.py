@@ -12,6 +12,7 @@ import click
 
 from duplex_mcp.cli.gateway_token import mark_serving, stored_token
 from duplex_mcp.cli.run import serving_command
+from duplex_mcp.host.logs import notice
 from duplex_mcp.host.source import ServerSource
 from duplex_mcp.net import is_loopback
 from duplex_mcp.protocol.errors import FORBIDDEN, MCPError
@@ -45,6 +46,7 @@ class GatewaySource(ServerSource):
     chosen_token: str = field(default="", repr=False)
     left_out: frozenset[str] | None = None
     """The keys of the entries that the configuration now being served could not use."""
+    _metrics_tokens: list[str] = field(default_factory=list, repr=False)
 
     def watched(self) -> Path:
         return self.path
@@ -68,7 +70,7 @@ class GatewaySource(ServerSource):
         from duplex_mcp.gateway.config.builder import build
 
         for problem in config.problems.values():
-            click.echo(f"Left out: {problem}", err=True)
+            notice(f"Left out: {problem}")
         self._require_entries(config)
         try:
             return build(config)
@@ -83,7 +85,12 @@ class GatewaySource(ServerSource):
         from duplex_mcp.litestar import create_app
 
         server = self.server()
-        return Application.of(create_app(server, identify=None if server.auth else _owner_check(self._owner_token())))
+        token = self.chosen_token if server.auth else self._owner_token()
+        self._metrics_tokens = [token] if token else []
+        return Application.of(create_app(server, identify=None if server.auth else _owner_check(token)))
+
+    def metrics_tokens(self) -> list[str]:
+        return self._metrics_tokens
 
     def began_serving(self, host: str, port: int) -> dict[str, str]:
         config = self.read()

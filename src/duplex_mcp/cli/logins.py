@@ -12,6 +12,7 @@ from duplex_mcp.auth.login.grants import Grant, Grants
 from duplex_mcp.auth.login.login import Login, grants_of
 from duplex_mcp.auth.login.settings import digest
 from duplex_mcp.cli.terminal import failure, output_console, print_json, print_table, print_text, styled
+from duplex_mcp.host.logs import LogOptions
 from duplex_mcp.host.source import PythonSource, prepare
 from duplex_mcp.protocol.errors import MCPError
 from duplex_mcp.protocol.jsonrpc import JSONObject
@@ -79,7 +80,7 @@ def _with_grants(target: str, backend: str | None, work: Callable[[Grants], Awai
     server = source.server()
     if not isinstance(login := server.auth, Login):
         raise failure(f"The Server in {target} has no Login as its auth")
-    prepare([server], backend)
+    prepare([server], backend, LogOptions())
     state = state_of(server)
     if not state.backend.shared:
         raise failure(

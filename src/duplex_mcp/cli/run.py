@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from duplex_mcp.host.logs import FORMATS, LEVELS, LogOptions, is_json, notice
 from duplex_mcp.host.source import PythonSource, Ready, ServerSource, Site, prepare, starting_up
 from duplex_mcp.protocol.errors import MCPError
 
@@ -35,8 +36,18 @@ _OPTIONS = [
         callback=lambda ctx, option, path: f"/{path.strip('/')}".rstrip("/"),
         help="The path prefix that a proxy in front strips.",
     ),
+    click.option(
+        "--drain-delay",
+        metavar="SECONDS",
+        type=click.FloatRange(0, 3600),
+        default=0,
+        help="After SIGTERM, fail /readyz but go on serving for so long.",
+    ),
+    click.option("--log-level", type=click.Choice(LEVELS, case_sensitive=False), help="[default: warning]"),
+    click.option("--log-format", type=click.Choice(FORMATS, case_sensitive=False), help="[default: text]"),
+    click.option("--access-log/--no-access-log", help="Log each HTTP request."),
 ]
-_SITE_OPTIONS = [field.name for field in fields(Site) if field.name != "source"]
+_SITE_OPTIONS = [field.name for field in fields(Site) if field.name not in ("source", "logs")]
 
 
 def serving_command(body: Callable[..., ServerSource]) -> click.Command:
@@ -45,12 +56,17 @@ def serving_command(body: Callable[..., ServerSource]) -> click.Command:
     @functools.wraps(body)
     def command(stdio: bool, **options: Any) -> None:
         settings = {name: options.pop(name) for name in _SITE_OPTIONS}
-        site = Site(source=body(**options), **settings)
+        settings |= {name: options.pop(name) for name in ("log_level", "log_format")}
+        source = body(**options)
+        settings |= {name: value for name, value in source.defaults().items() if not _is_given(name)}
+        logs = LogOptions(level=settings.pop("log_level"), format=settings.pop("log_format"))
+        site = Site(source=source, logs=logs, **settings)
+        logs.begin()
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the server installs its own handler
         with suppress(KeyboardInterrupt):
             if stdio:
                 _refuse_http_options(click.get_current_context())
-                _serve_stdio(site.source, site.backend)
+                _serve_stdio(site)
             else:
                 _serve_http(site)
 
@@ -59,21 +75,24 @@ def serving_command(body: Callable[..., ServerSource]) -> click.Command:
     return click.command()(command)
 
 
+def _is_given(name: str) -> bool:
+    return click.get_current_context().get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE
+
+
 def _refuse_http_options(ctx: click.Context) -> None:
     for option in ctx.command.params:
-        is_given = ctx.get_parameter_source(option.name or "") is click.core.ParameterSource.COMMANDLINE
-        if is_given and option.name in _SITE_OPTIONS and option.name != "backend":
+        if _is_given(option.name or "") and option.name in _SITE_OPTIONS and option.name != "backend":
             raise click.ClickException(f"{option.opts[0]} is for HTTP, and cannot go with --stdio")
 
 
-def _serve_stdio(source: ServerSource, backend: str | None) -> None:
+def _serve_stdio(site: Site) -> None:
     try:
         with starting_up():
             from duplex_mcp.stdio import claim_streams
 
             claim_streams()  # before the user's code can print
-            server = source.server()
-            prepare([server], backend)
+            server = site.source.server()
+            prepare([server], site.backend, site.logs)
         server.run()
     except MCPError as error:
         raise click.ClickException(error.message) from None
@@ -101,6 +120,10 @@ def _announce(site: Site, ready: Ready) -> None:
     ]
     needed = {"headers": headers} if (headers := site.source.began_serving(host, ready.port)) else {}
     servers = {each.name: {"type": "http", "url": base + each.path, **needed} for each in ready.endpoints}
+    if is_json():  # the rest is for a person, and may hold a token
+        places = ", ".join(f"{each.name} at {base}{each.path}" for each in ready.endpoints)
+        notice(f"Serving {places}{''.join(details)}")
+        return
     addresses = "".join(
         f"  Streamable HTTP  {click.style(base + each.path, fg='cyan')}\n"
         f"  HTTP+SSE         {click.style(base + each.sse_path, fg='cyan')}\n\n"

@@ -9,6 +9,7 @@ from contextvars import Context, ContextVar, copy_context
 from types import TracebackType
 from typing import Self
 
+from duplex_mcp.logs import escape_controls
 from duplex_mcp.protocol.errors import MCPError, RequestTimeoutError
 
 current_deadline: ContextVar["Deadline | None"] = ContextVar("current_deadline", default=None)
@@ -130,11 +131,6 @@ def backoff(longest: float = 1.0) -> Iterator[float]:
     while True:
         yield wait * random.uniform(0.5, 1)
         wait = min(wait * 2, longest)
-
-
-def escape_controls(text: str) -> str:
-    """A peer's text with line breaks and a terminal's control characters spelled out."""
-    return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def escape_record(record: logging.LogRecord) -> bool:

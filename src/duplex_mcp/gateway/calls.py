@@ -3,11 +3,11 @@
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from duplex_mcp.client.timing import escape_controls
 from duplex_mcp.gateway.connection import RELATED_TASK, SHARED, Lease, UpstreamConnection, current_lease, in_own_words
 from duplex_mcp.gateway.downstream import Downstream, has_tasks, with_tasks
 from duplex_mcp.gateway.options import Account, ProxyOptions, UpstreamError, logger
 from duplex_mcp.gateway.pool import Pool
+from duplex_mcp.logs import escape_controls
 from duplex_mcp.protocol import errors
 from duplex_mcp.protocol.errors import MCPError, RemoteError, RequestTimeoutError, error_from_wire
 from duplex_mcp.protocol.jsonrpc import META_CALL_TOKEN, JSONObject
@@ -60,6 +60,8 @@ async def forward(
         has_ended = isinstance(error, RemoteError) or (connection.is_stateless and getattr(error, "upstream", 0) == "")
         pool.leave(lease, is_abandoned=not has_ended, has_timed_out=isinstance(error, RequestTimeoutError))
         if isinstance(error, MCPError) and error.upstream != "":
+            if isinstance(error, errors.ConnectionClosedError) or (getattr(error, "status", None) or 0) >= 500:
+                pool.note_failure(error, in_own_words(error))
             raise await _for_client(error, request.method, connection, options) from None
         raise
     finally:

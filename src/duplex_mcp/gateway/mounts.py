@@ -8,15 +8,19 @@ from typing import NoReturn, cast
 
 from duplex_mcp.extensions.apps import shows_apps
 from duplex_mcp.gateway.lists import Naming
+from duplex_mcp.gateway.status import samples_of, status_for_operator, status_of
 from duplex_mcp.gateway.upstream import Upstream, Upstreams
 from duplex_mcp.protocol.errors import INVALID_PARAMS, MCPError
 from duplex_mcp.protocol.jsonrpc import JSONObject
 from duplex_mcp.protocol.names import MAX_NAME_LENGTH, MAX_PREFIX_LENGTH
 from duplex_mcp.server.context import Context, call_of, context_for, params_of, services_of
-from duplex_mcp.server.extension import CallNext, Extension, Middleware
+from duplex_mcp.server.extension import CallNext, Extension, Middleware, Route
 from duplex_mcp.server.features.base import KINDS, Feature, FeatureKind
 from duplex_mcp.server.features.catalog import Catalog, catalog_of, providers_in
-from duplex_mcp.server.features.include import NAMED_KINDS, Lookup, MountPath, Reference, seen_through
+from duplex_mcp.server.features.include import NAMED_KINDS, BareFeature, Lookup, MountPath, Reference, seen_through
+from duplex_mcp.server.runtime.services import Services
+from duplex_mcp.server.status import STATUS_METHOD
+from duplex_mcp.telemetry.tally import Sample
 from duplex_mcp_types.method_names import INITIALIZE, SERVER_DISCOVER, TOOLS_CALL
 
 PAGE_READ = "duplex-mcp:page-read"
@@ -103,6 +107,21 @@ class Mounts:
                             return True
         return False
 
+    async def is_known_to(self, ctx: Context) -> bool:
+        """Whether the caller sees one of the upstream's features, or would be told that it has failed."""
+        for path in self.paths:
+            for kind in KINDS:
+                try:
+                    features = (await path[-1].list(kind, ctx, None)).features
+                    offered = [seen_through(path[:-1], each) if path[:-1] else each for each in features]
+                except MCPError:
+                    offered = [seen_through(path, BareFeature.named(kind, ""))]
+                for feature in offered:
+                    with suppress(MCPError):  # a missing scope
+                        if await feature.admits(ctx):
+                            return True
+        return False
+
 
 def _is_plain(path: MountPath) -> bool:
     """Whether the `Proxy` itself is included there. A wrapper or a subclass may change anything about a feature."""
@@ -131,6 +150,26 @@ class GatewayExtension(Extension):
 
     def middleware(self) -> Mapping[str, Middleware]:
         return {INITIALIZE: _add_instructions, SERVER_DISCOVER: _add_instructions, TOOLS_CALL: _call_tool}
+
+    def methods(self) -> Mapping[str, Route]:
+        return {STATUS_METHOD: Route(_status, checks_access=True)}
+
+    async def all_statuses(self, services: Services) -> list[JSONObject]:
+        return await asyncio.gather(*map(status_for_operator, Upstreams.running_in(services)))
+
+    def upstream_samples(self, services: Services) -> list[Sample]:
+        by_name = {each.options.name: each for each in Upstreams.running_in(services)}  # a series must not repeat
+        return [sample for each in by_name.values() for sample in samples_of(each)]
+
+
+async def _status(ctx: Context, params: object) -> JSONObject:
+    async def status(upstream: Upstream) -> JSONObject | None:
+        if not await mounts_of(upstream, ctx).is_known_to(ctx):
+            return None
+        return await status_of(upstream, upstream.downstream_of(ctx))
+
+    found = await asyncio.gather(*map(status, Upstreams.running_in(services_of(ctx))))
+    return {"upstreams": [each for each in found if each]}
 
 
 async def _add_instructions(ctx: Context, call_next: CallNext) -> JSONObject:

@@ -123,6 +123,16 @@ class Pool:
         self._waiting_for_room: set[Group] = set()
         self._background = Background()
         self.is_closed = False
+        self.last_failure: str | None = None
+        """Why the last contact with the upstream failed. Empty if it did not, and None before the first."""
+
+    @property
+    def size(self) -> int:
+        return len(self._open)
+
+    def note_failure(self, error: Exception, told: UpstreamError) -> None:
+        if self.accounts.fixed or not isinstance(error, RemoteError):  # a refusal may be of one user's credentials
+            self.last_failure = told.message
 
     # Whose connection
 
@@ -342,6 +352,7 @@ class Pool:
             self._offer_room()
 
     def succeeded(self, connection: UpstreamConnection) -> None:
+        self.last_failure = ""
         if group := self._groups.get(connection.key):
             group.delay = 0
 
@@ -534,6 +545,7 @@ class Pool:
                     return
                 connection.is_open, connection.last_used = True, time.monotonic()
                 connection.opened.set_result(None)
+                self.last_failure = ""
                 self.turn_ended(connection)
                 if self._waiting_for_room:  # once its first user has had its chance
                     asyncio.get_running_loop().call_later(FIRST_DELAY, self._offer_room)
@@ -581,6 +593,7 @@ class Pool:
     def _failed(self, connection: UpstreamConnection, error: Exception) -> UpstreamError:
         """Double the delay of the connection's owner. Those that started before the last failure share in that one."""
         told = in_own_words(error if isinstance(error, MCPError) else MCPError(INTERNAL_ERROR, ""))
+        self.note_failure(error, told)
         group, now = self._groups.get(connection.key), time.monotonic()
         if group and connection.started >= group.failed_at:
             logger.warning("The upstream server %r failed: %.2000s", self._options.name, error)

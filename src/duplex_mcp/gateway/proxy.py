@@ -1,12 +1,14 @@
 """`Proxy`: another MCP server, as a provider."""
 
 import asyncio
+import logging
 import os
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from enum import IntEnum, auto
+from functools import partial
 from ssl import SSLContext
 from types import MappingProxyType
 from typing import Any
@@ -14,7 +16,7 @@ from typing import Any
 from duplex_mcp.client.auth import Auth
 from duplex_mcp.client.client import Client
 from duplex_mcp.client.targets import Target
-from duplex_mcp.client.timing import MAX_TIMEOUT, escape_controls
+from duplex_mcp.client.timing import MAX_TIMEOUT
 from duplex_mcp.client.transports.stdio import Stderr
 from duplex_mcp.extensions.apps import audiences_of, page_of, shows_apps
 from duplex_mcp.extensions.skills.methods import ForwardsSkills, SkillForwarder, SkillsExtension
@@ -25,6 +27,7 @@ from duplex_mcp.gateway.mounts import PAGE_READ, GatewayExtension, mounts_of
 from duplex_mcp.gateway.options import Credential, ProxyOptions, UpstreamError
 from duplex_mcp.gateway.upstream import Upstream
 from duplex_mcp.limits import MIB
+from duplex_mcp.logs import escape_controls
 from duplex_mcp.protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, METHOD_NOT_FOUND, MCPError
 from duplex_mcp.protocol.jsonrpc import JSONObject, dump
 from duplex_mcp.protocol.principal import Principal
@@ -108,8 +111,8 @@ class Proxy(Provider, ForwardsSkills):
         needs_login |= isinstance(target, Server) and target.auth is not None
         if isinstance(target, Server) and principal is None:
             principal = _same_principal
-        if is_command and stderr is None:
-            stderr = _print_escaped
+        if isinstance(target, list | tuple) and target and stderr is None:
+            stderr = partial(_pass_on, name or os.path.basename(target[0]))
         options: dict[str, Any] = {
             "auth": auth,
             "headers": headers,
@@ -251,8 +254,13 @@ def _same_principal(principal: Principal | None) -> Principal | None:
     return principal
 
 
-def _print_escaped(line: str) -> None:
-    print(escape_controls(line.expandtabs()), file=sys.stderr)
+def _pass_on(name: str, line: str) -> None:
+    """A line of a command's standard error. It is logged if its logger was given a level, as `run` does."""
+    logger, text = logging.getLogger("duplex_mcp.upstream"), escape_controls(line.expandtabs())
+    if logger.level:
+        logger.info("%s: %s", name, text, extra={"fields": {"upstream": name}})
+    else:
+        print(text, file=sys.stderr)
 
 
 class _ProxiedFeature(Feature):

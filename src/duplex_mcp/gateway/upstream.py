@@ -43,7 +43,9 @@ from duplex_mcp_types.method_names import (
     COMPLETION_COMPLETE,
     INITIALIZE,
     NOTIFICATIONS_RESOURCES_UPDATED,
+    PING,
     RESOURCES_DIRECTORY_READ,
+    SERVER_DISCOVER,
     SKILLS_GET,
     SKILLS_LIST,
 )
@@ -156,6 +158,10 @@ class Upstream:
     def siblings(self) -> list["Upstream"]:
         """The worker's upstreams, with this one."""
         return list(self._all.by_id.values())
+
+    @property
+    def pool(self) -> Pool:
+        return self._pool
 
     async def start(self) -> None:
         if self.options.is_watched:
@@ -374,6 +380,21 @@ class Upstream:
                 raise in_own_words(error) from None
             finally:
                 pool.release(connection)
+
+    async def ping(self, downstream: Downstream) -> None:
+        """Raise unless it answers. Like a list, this leaves no state."""
+        pool, patience = self._pool, self.lists.patience
+        connection = await self.lists.opened(downstream, await self._account_of(downstream), patience, evict=False)
+        connection.users += 1
+        try:
+            await connection.client.forward(SERVER_DISCOVER if connection.is_stateless else PING, {}, patience, None)
+        except MCPError as error:
+            if error.code != METHOD_NOT_FOUND:
+                pool.note_failure(error, told := in_own_words(error))
+                raise told from None
+        finally:
+            pool.release(connection)
+        pool.last_failure = ""
 
     async def instructions(self, ctx: Context, patience: float) -> str | None:
         downstream = self.downstream_of(ctx)

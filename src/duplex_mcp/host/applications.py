@@ -59,11 +59,16 @@ class Application:
     @property
     def is_unguarded(self) -> bool:
         """Whether it is certain that no auth, guard or middleware stands before its servers."""
-        is_plain = type(self.asgi) is Litestar and self.asgi.asgi_handler.__module__.startswith("litestar.")
+        is_plain = type(self.asgi) is Litestar and _is_litestars(self.asgi.asgi_handler)
         return is_plain and not any(exposure.guarded or prefix for exposure, prefix in self.mounts.items())
 
     def holds(self, other: "Application") -> bool:
         return id(other.asgi) in self.parts
+
+
+def _is_litestars(handler: object) -> bool:
+    """Whether the user has wrapped nothing around an application's handler."""
+    return handler.__module__.startswith(("litestar.", "duplex_mcp.litestar."))
 
 
 def choose(namespace: Namespace, name: str | None) -> Application | Server:

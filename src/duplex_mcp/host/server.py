@@ -3,6 +3,7 @@
 import asyncio
 import faulthandler
 import logging
+import os
 import signal
 import socket
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -20,6 +21,7 @@ from typing import Any
 
 import click
 import uvicorn
+from litestar import Litestar
 from litestar.types import ASGIApp
 from uvicorn.lifespan.on import LifespanOn
 
@@ -28,6 +30,8 @@ from duplex_mcp.host.connections import LimitedHTTPProtocol
 from duplex_mcp.host.source import BACKLOG, Endpoint, Ready, Site, prepare, starting_up
 from duplex_mcp.limits import Limits
 from duplex_mcp.litestar import create_app
+from duplex_mcp.litestar.access_log import AccessLog
+from duplex_mcp.litestar.monitoring import Monitored
 from duplex_mcp.litestar.shutdown import SIGNALS, Interception
 from duplex_mcp.protocol.errors import MCPError
 from duplex_mcp.server.runtime.worker import Worker
@@ -35,6 +39,7 @@ from duplex_mcp.server.server import Server, runner_of, state_of
 
 logger = logging.getLogger("duplex_mcp")
 
+METRICS_TOKEN = "DUPLEX_MCP_METRICS_TOKEN"
 IDLE_CONNECTION_SECONDS = 75  # clients and proxies close theirs sooner, so we never close one as a POST arrives
 LAST_REQUESTS_SECONDS = 3  # the least that the application's own routes get, after the MCP calls have drained
 
@@ -46,7 +51,14 @@ class HTTPServer(uvicorn.Server):
     """
 
     def __init__(
-        self, app: ASGIApp, servers: Sequence[Server], limits: Limits, site: Site, *, is_users_application: bool
+        self,
+        app: ASGIApp,
+        servers: Sequence[Server],
+        limits: Limits,
+        site: Site,
+        *,
+        is_users_application: bool,
+        drain_delay: float,
     ) -> None:
         configure: Callable[..., uvicorn.Config] = partial(
             uvicorn.Config,
@@ -59,7 +71,7 @@ class HTTPServer(uvicorn.Server):
             timeout_keep_alive=IDLE_CONNECTION_SECONDS,
             server_header=False,
             date_header=False,
-            access_log=False,  # it costs CPU, and would show session ids
+            access_log=False,  # it would show session ids
             log_config=None,
             log_level="warning",
         )
@@ -68,6 +80,8 @@ class HTTPServer(uvicorn.Server):
         self._lifespan = LifespanOn(configure(lifespan="auto"))
         self._servers = servers
         self._limits = limits
+        self._drain_delay = drain_delay
+        self.seconds_to_exit = drain_delay + limits.shutdown_grace + limits.exit_timeout
         self._is_users_application = is_users_application
         self._workers: list[Worker] = []
         self._stopping_since: float | None = None
@@ -154,7 +168,7 @@ class HTTPServer(uvicorn.Server):
         if self._stopping_since is None:
             self._stopping_since = self._loop.time()
             # faulthandler's timer is a thread in C, so it ends even a process whose event loop is blocked.
-            faulthandler.dump_traceback_later(seconds_to_exit(self._limits), exit=True, file=2)
+            faulthandler.dump_traceback_later(self.seconds_to_exit, exit=True, file=2)
 
     def _new_protocol(self, **options: Any) -> LimitedHTTPProtocol:
         return LimitedHTTPProtocol(self._limits, **options | {"app_state": self._lifespan.state})
@@ -169,13 +183,9 @@ class HTTPServer(uvicorn.Server):
         self._on_ready()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        spent = self._loop.time() - (self._stopping_since or self._loop.time())
+        spent = self._loop.time() - (self._stopping_since or self._loop.time()) - self._drain_delay
         self.config.timeout_graceful_shutdown = max(round(self._limits.shutdown_grace - spent), LAST_REQUESTS_SECONDS)
         await super().shutdown(sockets)
-
-
-def seconds_to_exit(limits: Limits) -> float:
-    return limits.shutdown_grace + limits.exit_timeout
 
 
 _PROCESS_LIMITS = (
@@ -190,13 +200,15 @@ _PROCESS_LIMITS = (
 
 def serve(site: Site, listen: Callable[[], socket.socket], on_ready: Callable[[Ready], None]) -> None:
     """Serve until a signal has drained the server."""
+    site.logs.begin()
     with starting_up():
         chosen = site.source.for_http()
         with _as_one_line():
             app = Application.of(create_app(chosen)) if isinstance(chosen, Server) else chosen
-            prepare(app.servers, site.backend)
+            prepare(app.servers, site.backend, site.logs)
             for exposure in app.mounts:
                 exposure.origins.allow(site.allowed_origins)
+            asgi = _operated(app, site)
             for server in app.servers:
                 state_of(server).catalog.build()
     if site.workers > 1 and not all(state_of(server).backend.shared for server in app.servers):
@@ -208,11 +220,26 @@ def serve(site: Site, listen: Callable[[], socket.socket], on_ready: Callable[[R
         Endpoint(each.server.name, prefix + each.prefix + each.path, prefix + each.prefix + each.sse_path)
         for each, prefix in app.mounts.items()
     ]
-    host = HTTPServer(app.asgi, app.servers, limits, site, is_users_application=app is chosen)
+    drain_delay = max(each.monitor.service.drain_delay for each in app.mounts)
+    host = HTTPServer(asgi, app.servers, limits, site, is_users_application=app is chosen, drain_delay=drain_delay)
     try:
-        host.run_until_stopped(listen, lambda port: on_ready(Ready(port, endpoints, seconds_to_exit(limits))))
+        host.run_until_stopped(listen, lambda port: on_ready(Ready(port, endpoints, host.seconds_to_exit)))
     except MCPError as error:
         raise click.ClickException(error.message) from None
+
+
+def _operated(app: Application, site: Site) -> ASGIApp:
+    """The application with its probes, metrics and access log."""
+    monitors = {each.monitor: prefix + each.prefix + each.path for each, prefix in app.mounts.items()}
+    token = os.environ.pop(METRICS_TOKEN, None)  # no child process needs it
+    for monitor in monitors:
+        monitor.service.drain_delay = site.drain_delay or monitor.service.drain_delay
+        monitor.token_sources.append(site.source.metrics_tokens)
+        if token:
+            monitor.accept(token, METRICS_TOKEN)
+    is_plain = type(app.asgi) is Litestar and len(monitors) == 1 and all(each.is_served for each in monitors)
+    asgi: ASGIApp = app.asgi if is_plain else Monitored(app.asgi, monitors)
+    return AccessLog(asgi) if site.access_log else asgi
 
 
 def _widest(limits: list[Limits]) -> Limits:
@@ -225,6 +252,6 @@ def _as_one_line() -> Iterator[None]:
     """Report a mistake in the server's configuration as one line, with no traceback."""
     try:
         yield
-    except (MCPError, TypeError, ValueError) as error:
+    except (ImportError, MCPError, TypeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise click.ClickException(cause.replace("allowed_origins", "--allow-origin")) from None

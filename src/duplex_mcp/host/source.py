@@ -2,11 +2,10 @@
 
 import errno
 import gc
-import logging
 import os
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ from typing import TYPE_CHECKING, Self
 import click
 
 from duplex_mcp.host.loading import folder_of_module, import_file, import_module, package_of
+from duplex_mcp.host.logs import LogOptions
 
 if TYPE_CHECKING:  # slow to import, so each is imported where it is used
     from duplex_mcp.host.applications import Application
@@ -45,6 +45,14 @@ class ServerSource(ABC):
 
     def check_change(self) -> None:  # noqa: B027
         """Raise `click.ClickException` if the running workers should stay, because what has changed is a mistake."""
+
+    def defaults(self) -> Mapping[str, object]:
+        """Values for the flags that were not given: any of log_level, log_format, access_log and drain_delay."""
+        return {}
+
+    def metrics_tokens(self) -> Collection[str]:
+        """The tokens that may read /metrics and all of /status. It is asked at each request for those."""
+        return ()
 
     def began_serving(self, host: str, port: int) -> dict[str, str]:
         """Learn the address, in the process that holds it. Returns the headers that a host's configuration needs."""
@@ -115,11 +123,11 @@ class PythonSource(ServerSource):
         return Namespace(module, self.location)
 
 
-def prepare(servers: "Iterable[Server]", backend: str | None) -> None:
-    """Set up logging, unless the user's code has, and apply `--backend`."""
+def prepare(servers: "Iterable[Server]", backend: str | None, logs: LogOptions) -> None:
+    """Set up logging, and apply `--backend`."""
     from duplex_mcp.server.server import state_of
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logs.apply()
     for server in servers if backend else ():
         try:
             state_of(server).use_backend(backend)
@@ -172,6 +180,9 @@ class Site:
     reload: bool
     allowed_origins: tuple[str, ...]
     root_path: str
+    access_log: bool
+    drain_delay: float
+    logs: LogOptions
 
     @property
     def is_supervised(self) -> bool:

@@ -18,6 +18,7 @@ from pathlib import Path
 
 import click
 
+from duplex_mcp.host.logs import notice
 from duplex_mcp.host.source import Ready, ServerSource, Site
 from duplex_mcp.limits import Limits
 
@@ -67,7 +68,7 @@ class _Pool:
 
     def replace_dead(self) -> None:
         for worker in [worker for worker in self._workers if not worker.is_alive()]:
-            click.echo(f"Worker {worker.pid} ended with status {worker.exitcode}: starting another", err=True)
+            notice(f"Worker {worker.pid} ended with status {worker.exitcode}: starting another")
             self._workers.pop(worker).close()
             self._add(1)
 
@@ -79,7 +80,7 @@ class _Pool:
         for worker in self._workers:
             worker.join(max(deadline - time.monotonic(), 0))
             if worker.is_alive():
-                click.echo(f"Worker {worker.pid} did not exit in time: killing it", err=True)
+                notice(f"Worker {worker.pid} did not exit in time: killing it")
                 worker.kill()
                 worker.join()
         self._workers.clear()
@@ -117,15 +118,15 @@ def _reload_on_change(pool: _Pool, source: ServerSource) -> None:
     next(changes)  # the watch begins before the file is read
     while True:
         if not pool.start():
-            click.echo("Waiting for a change", err=True)
+            notice("Waiting for a change")
         for changed in filter(None, changes):
             try:
                 source.check_change()
             except click.ClickException as error:
-                click.echo(f"{', '.join(changed)} was not reloaded: {error.message}", err=True)
+                notice(f"{', '.join(changed)} was not reloaded: {error.message}")
             else:
                 break
-        click.echo(f"{', '.join(changed)} changed: reloading", err=True)
+        notice(f"{', '.join(changed)} changed: reloading")
         pool.stop()
 
 

@@ -1,6 +1,7 @@
 """The plugin that adds a server's routes to a Litestar application."""
 
 import logging
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ from duplex_mcp.litestar.auth import (
 from duplex_mcp.litestar.custom_routes import CustomRoutes
 from duplex_mcp.litestar.dependencies import Dependencies
 from duplex_mcp.litestar.login import add_login_routes
+from duplex_mcp.litestar.monitoring import Monitor, Monitored, or_status
 from duplex_mcp.litestar.route_tools import add_route_tools
 from duplex_mcp.litestar.routes import CORSWithMCP, Origins, RouteTable, route
 from duplex_mcp.litestar.service import Service
@@ -46,6 +48,7 @@ class Exposure:
     origins: Origins
     path: str
     sse_path: str
+    monitor: Monitor
     guarded: bool  # by auth, `identify`, guards or middleware
     prefix: str = ""
 
@@ -103,13 +106,15 @@ class MCPPlugin(InitPlugin):
         self._entry_paths = [path, sse_path]
         self._service = Service(runner_of(server), self._hosted)
         origins = Origins(allowed_origins)
-        self._exposure = Exposure(server, origins, path, sse_path, guarded=bool(auth or identify or guards))
+        monitor = Monitor(self._service, server.name, path)
+        self._exposure = Exposure(server, origins, path, sse_path, monitor, guarded=bool(auth or identify or guards))
         challenge = Challenge(auth, metadata_url(auth.resource, self._entry_paths)) if auth else None
         add = partial(route, service=self._service, origins=origins, challenge=challenge, identify=identify)
         self._make_handler = add
         listen = partial(sse.listen, sse_path=sse_path.rstrip("/"), message_path=message_path)
+        get = or_status(streamable.ENDPOINTS["GET"], None if auth else origins.check)
         routes = [
-            add(path, streamable.ENDPOINTS, on_joining=self._join),
+            add(path, {**streamable.ENDPOINTS, "GET": get}, on_joining=self._join),
             add(sse_path, {"GET": listen}),
             add(message_path, {"POST": sse.post}),
         ]
@@ -174,14 +179,27 @@ class _PluginOptions(TypedDict, total=False):
     guards: Sequence[Guard]
 
 
-def create_app(server: Server, **options: Unpack[_PluginOptions]) -> Litestar:
-    """An ASGI application that serves only this server. The options are those of MCPPlugin."""
-    return Litestar(
-        plugins=[MCPPlugin(server, **options)],
-        openapi_config=None,
-        logging_config=None,
-        after_exception=[_log_failure],
-    )
+def create_app(
+    server: Server, *, metrics_token: str | None = None, drain_delay: float = 0, **options: Unpack[_PluginOptions]
+) -> Litestar:
+    """An ASGI application that serves only this server, and answers /healthz, /readyz, /status and /metrics.
+
+    Args:
+        metrics_token: The bearer token that may read /metrics, and every upstream's /status. Without it, nobody may.
+        drain_delay: Seconds for which it goes on serving after SIGTERM, while /readyz fails.
+
+    The other options are those of MCPPlugin.
+    """
+    if not isinstance(drain_delay, int | float) or not 0 <= drain_delay < math.inf:
+        raise ValueError(f"drain_delay must be 0 or more seconds, not {drain_delay!r}")
+    plugin = MCPPlugin(server, **options)
+    monitor = plugin._exposure.monitor
+    monitor.service.drain_delay, monitor.is_served = drain_delay, True
+    if metrics_token is not None:
+        monitor.accept(metrics_token, "metrics_token")
+    app = Litestar(plugins=[plugin], openapi_config=None, logging_config=None, after_exception=[_log_failure])
+    app.asgi_handler = Monitored(app.asgi_handler, {monitor: plugin._exposure.path})
+    return app
 
 
 async def _log_failure(error: Exception, scope: Scope) -> None:

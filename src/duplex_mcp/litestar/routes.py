@@ -18,6 +18,7 @@ from litestar.types import ASGIApp, Guard, Middleware, Receive, Scope, Send
 from litestar.utils.scope.state import ScopeState
 
 from duplex_mcp.limits import Limits
+from duplex_mcp.litestar.access_log import ACCESS_ENTRY, note_caller
 from duplex_mcp.litestar.auth import Challenge, HTTPCaller, Identify, caller_with_token, identified_caller
 from duplex_mcp.litestar.exchange import Endpoint, Headers, HTTPError, HTTPExchange
 from duplex_mcp.litestar.service import Service
@@ -220,9 +221,14 @@ def route(
                 worker = await service.worker(scope)
                 if caller is None:
                     caller = await identified_caller(http, identify) if identify else HTTPCaller(scope, service.users)
+                if ACCESS_ENTRY in scope:
+                    note_caller(scope, caller)
                 await endpoint(http, worker, caller)
             except (HTTPError, MCPError) as raised:
-                await http.refuse(raised)
+                refusal = raised if isinstance(raised, HTTPError) else HTTPError.of(raised)
+                if service.running and (tally := service.running.services.tracing.tally):
+                    tally.refusals[refusal.status] += 1
+                await http.refuse(refusal)
         except asyncio.CancelledError:
             if not http.stalled or (task := asyncio.current_task()) is None or task.uncancel():
                 raise

@@ -6,7 +6,7 @@ import ipaddress
 import os
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AbstractContextManager, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -108,7 +108,21 @@ class Service:
         self._run: asyncio.Task[None] | None = None
         self._closed = False
         self._siblings: Siblings | None = None
+        self._interception: Interception | None = None
         self.users = Users()
+        self.drain_delay = 0.0
+        """Seconds for which it goes on serving after the signal, so that a balancer sees /readyz fail first."""
+        self.background: Callable[[Worker], Coroutine[object, object, None]] | None = None
+        """Runs for as long as the worker does."""
+
+    @property
+    def running(self) -> Worker | None:
+        return self._worker
+
+    @property
+    def is_stopping(self) -> bool:
+        is_signalled = self._interception is not None and self._interception.signalled.is_set()
+        return self._closed or is_signalled or (self._worker is not None and self._worker.calls.draining)
 
     async def worker(self, scope: Scope) -> Worker:
         if self._closed:
@@ -120,7 +134,8 @@ class Service:
         if not (self._siblings or (backend := self._serving.backend).shared):
             self._siblings = Siblings(backend.name, scope.get("server"))
             backend.has_siblings = self._siblings.exist
-        self._interception.take_wakeups()
+        if self._interception:
+            self._interception.take_wakeups()
         return self._serving
 
     async def _tick(self) -> None:
@@ -163,26 +178,31 @@ class Service:
         return ready.result()
 
     async def _keep_running(self, has_lifespan: bool) -> None:
-        with self._around_run(), Interception.shared_with(self) as self._interception:
+        with self._around_run(), Interception.shared_with(self) as interception:
+            self._interception = interception
             self._runner.state.catalog.build()
             try:
                 async with self._runner.running() as self._worker:
                     self._worker.spawner.spawn(self._tick())
+                    if self.background:
+                        self._worker.spawner.spawn(self.background(self._worker))
                     self._ready.set_result(self._worker)
-                    await self._interception.signalled.wait()
+                    await interception.signalled.wait()
+                    await asyncio.sleep(self.drain_delay)
                     await self.close()
                     if has_lifespan:  # then the host's own shutdown ends this task, in order with the app's other hooks
-                        await self._hand_over()
+                        await self._hand_over(interception)
                 self._worker = None
-                await self._hand_over()
+                await self._hand_over(interception)
             finally:
                 if self._siblings:
                     self._siblings.leave()
                 self._worker, self._serving, self._siblings, self._closed = None, None, None, False
+                self._interception = None
 
-    async def _hand_over(self) -> None:
+    async def _hand_over(self, interception: Interception) -> None:
         addresses = listening_addresses()  # the host is about to close them
-        self._interception.hand_over(self)
+        interception.hand_over(self)
         await cut_stalled_connections(addresses)
 
     async def _stop(self) -> None:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from urllib.parse import parse_qs, quote
 
 from duplex_mcp.backends.base import SESSION_STREAM, Event, Kind, SessionRecord, WorkerMessage
+from duplex_mcp.litestar.access_log import ACCESS_ENTRY, note_message
 from duplex_mcp.litestar.auth import Credentials
 from duplex_mcp.litestar.exchange import HTTPError, HTTPExchange
 from duplex_mcp.litestar.streamable import ending_with_login, ending_with_token, pump, require_stream, session_not_found
@@ -100,6 +101,8 @@ async def post(http: HTTPExchange, worker: Worker, caller: Caller) -> None:
         raise session_not_found(worker, "open a new stream")
     charge.assign_to(caller.key(peer.id))
     incoming = read_incoming(body, worker.limits)
+    if ACCESS_ENTRY in http.scope:
+        note_message(http.scope, incoming)
     try:
         if http.credentials and isinstance(incoming, Response) and TOKEN_PING in str(incoming.id):
             await _report_token(http.credentials, worker, peer.id, str(incoming.id))

@@ -21,6 +21,7 @@ from duplex_mcp.backends.base import (
 )
 from duplex_mcp.backends.budget import LARGE_BYTES
 from duplex_mcp.backends.event_log import EventLog, is_full
+from duplex_mcp.litestar.access_log import ACCESS_ENTRY, note_message
 from duplex_mcp.litestar.auth import Credentials
 from duplex_mcp.litestar.exchange import (
     RETRY_AFTER,
@@ -387,6 +388,8 @@ async def post(http: HTTPExchange, worker: Worker, caller: Caller) -> None:
     charge = worker.new_charge(caller.key())
     incoming = read_incoming(await http.read_body(charge), worker.limits)
     request = incoming if isinstance(incoming, Request) else None
+    if ACCESS_ENTRY in http.scope:
+        note_message(http.scope, incoming)
     declared = declared_revision(request.params) if request else None
     sessionless = http.header(_PROTOCOL_VERSION) in STATELESS_REVISIONS and http.header(_SESSION_ID) is None
     try:

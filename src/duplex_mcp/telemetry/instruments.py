@@ -12,11 +12,10 @@ from typing import Self, TypeAlias
 
 from opentelemetry import baggage, context, metrics, propagate, trace
 
-from duplex_mcp.protocol import errors
 from duplex_mcp.protocol.errors import ConnectionClosedError, MCPError, RequestTimeoutError
 from duplex_mcp.protocol.jsonrpc import JSONObject
+from duplex_mcp.telemetry.tally import BUCKETS, MAX_TEXT, NAME_LABELS, outcome_labels
 from duplex_mcp_types.method_names import (
-    PROMPTS_GET,
     RESOURCES_READ,
     RESOURCES_SUBSCRIBE,
     RESOURCES_UNSUBSCRIBE,
@@ -25,21 +24,10 @@ from duplex_mcp_types.method_names import (
 
 Attributes: TypeAlias = Mapping[str, str | int | None]
 
-MAX_TEXT = 256
-
-_TARGETS = {TOOLS_CALL: "gen_ai.tool.name", PROMPTS_GET: "gen_ai.prompt.name"}
 _WITH_URI = (RESOURCES_READ, RESOURCES_SUBSCRIBE, RESOURCES_UNSUBSCRIBE)
-_CALLER_ERROR_CODES = (
-    errors.PARSE_ERROR,
-    errors.INVALID_REQUEST,
-    errors.METHOD_NOT_FOUND,
-    errors.INVALID_PARAMS,
-    errors.RESOURCE_NOT_FOUND,
-)
 _USER_OR_QUERY = re.compile(r"(?<=//)[^/?#]*@|[?#].*", re.DOTALL)
 
 SCOPE = "duplex_mcp"
-BUCKETS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300)
 
 
 class Operation:
@@ -67,8 +55,8 @@ class Operation:
         name = method
         if method == TOOLS_CALL:
             self._labels["gen_ai.operation.name"] = "execute_tool"
-        if method in _TARGETS and isinstance(target := params.get("name"), str):
-            self._labels[_TARGETS[method]] = target[:MAX_TEXT]
+        if method in NAME_LABELS and isinstance(target := params.get("name"), str):
+            self._labels[NAME_LABELS[method]] = target[:MAX_TEXT]
             name = f"{method} {target[:MAX_TEXT]}"
         self._span = tracer.start_span(name, parent, kind, self._labels, _link_to_transport(parent))
         if method in _WITH_URI and isinstance(uri := params.get("uri"), str):
@@ -101,19 +89,13 @@ class Operation:
         return {**params, "_meta": carrier | (params.get("_meta") or {})} if carrier else params
 
     def note(self, outcome: JSONObject | Exception | None) -> None:
-        found: dict[str, str] = {}
+        is_sender = self._kind is trace.SpanKind.CLIENT
         # A sender's timeout or lost connection is no response, so it has no code.
-        unanswered = self._kind is trace.SpanKind.CLIENT and isinstance(
-            outcome, RequestTimeoutError | ConnectionClosedError
-        )
-        if isinstance(outcome, MCPError) and not unanswered:
-            found["rpc.status_code"] = str(outcome.code)
-            if self._kind is trace.SpanKind.CLIENT or outcome.code not in _CALLER_ERROR_CODES:
-                found["error.type"] = str(outcome.code)
-        elif isinstance(outcome, Exception):
-            found["error.type"] = type(outcome).__qualname__
-        elif outcome and self.method == TOOLS_CALL and outcome.get("isError") is True:
-            found["error.type"] = "tool_error"
+        is_unanswered = is_sender and isinstance(outcome, RequestTimeoutError | ConnectionClosedError)
+        if is_unanswered or not isinstance(outcome, dict | MCPError | None):
+            found = {"error.type": type(outcome).__qualname__}
+        else:
+            found = outcome_labels(self.method, outcome, is_sender=is_sender)
         self._labels |= found
         self._span.set_attributes(found)
         if "error.type" in found:

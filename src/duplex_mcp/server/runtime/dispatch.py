@@ -390,6 +390,8 @@ class Dispatcher:
         outer._call.inner += (call,)
         try:
             run = self._handle(Context(call, self._services, self._catalog, call.exchange.params), route, checked)
+            if tally := self._services.tracing.tally:
+                run = self._services.tracing.counted(tally, call, run)
             otel = telemetry.active()
             outcome = await (self._services.tracing.call(otel, call.exchange, run) if otel else run)
         finally:
@@ -463,6 +465,8 @@ class Dispatcher:
         self._calls.add(call, background=background, urgent=route.urgent)
         ctx = Context(call, services, self._catalog, exchange.params)
         run = call.run(partial(self._handle, ctx, route, params), self._calls.remove)
+        if tally := services.tracing.tally:
+            run = services.tracing.counted(tally, call, run)
         otel = telemetry.active()
         services.spawner.spawn(services.tracing.call(otel, exchange, run) if otel else run)
         return call

@@ -12,14 +12,14 @@ from duplex_mcp.protocol.errors import METHOD_NOT_FOUND, MCPError
 from duplex_mcp.protocol.jsonrpc import JSONObject
 from duplex_mcp.server.caller import Caller
 from duplex_mcp.server.runtime.exchange import Exchange, Outcome
+from duplex_mcp.telemetry.tally import MAX_TEXT, NAME_LABELS, OTHER, Tally
 
 if TYPE_CHECKING:
     from duplex_mcp.backends.base import SessionRecord
     from duplex_mcp.server.channels.base import Reachable
+    from duplex_mcp.server.runtime.call import Call
     from duplex_mcp.telemetry.instruments import Attributes, Instruments, Operation
     from duplex_mcp_types import wire
-
-UNKNOWN_METHOD = "_OTHER"
 
 
 class Tracing:
@@ -27,8 +27,22 @@ class Tracing:
 
     def __init__(self, is_known_name: Callable[[str], bool]) -> None:
         self._is_known_name = is_known_name
-        self._sessions: dict[str, tuple[Instruments, float, dict[str, str]]] = {}
+        self._sessions: dict[str, tuple[Instruments | None, float, dict[str, str]]] = {}
         self._waiting: Counter[object] = Counter()
+        self.tally: Tally | None = None
+        """Set while /metrics can be read."""
+
+    @property
+    def open_sessions(self) -> int:
+        return len(self._sessions)
+
+    async def counted(self, tally: Tally, call: Call, run: Awaitable[Outcome]) -> Outcome:
+        exchange, began = call.exchange, time.perf_counter()
+        outcome = await run
+        # A name that a client made up would be a new series, so only one that led to a feature is kept.
+        name = exchange.params["name"][:MAX_TEXT] if call.served_by and exchange.method in NAME_LABELS else ""
+        tally.record(exchange.method, name, outcome, time.perf_counter() - began)
+        return outcome
 
     async def call(self, otel: Instruments, exchange: Exchange, run: Awaitable[Outcome]) -> Outcome:
         """One span for a whole call, however many rounds or polls carry it."""
@@ -40,9 +54,11 @@ class Tracing:
 
     def refused(self, exchange: Exchange, error: MCPError) -> None:
         """A request for which no handler ran."""
+        method = exchange.method if error.code != METHOD_NOT_FOUND and exchange.peer.revision else OTHER
+        if self.tally:
+            self.tally.record(method, "", error, 0)
         if otel := telemetry.active():
-            is_known = error.code != METHOD_NOT_FOUND and exchange.peer.revision
-            with self._receiving(otel, exchange, exchange.method if is_known else UNKNOWN_METHOD) as operation:
+            with self._receiving(otel, exchange, method) as operation:
                 operation.note(error)
 
     def _receiving(self, otel: Instruments, exchange: Exchange, method: str) -> Operation:
@@ -76,14 +92,15 @@ class Tracing:
                     otel.suspended.add(-1, labels)
 
     def session_began(self, peer: SessionRecord) -> None:
-        if otel := telemetry.active():
-            labels = {"mcp.protocol.version": peer.revision}
+        otel, labels = telemetry.active(), {"mcp.protocol.version": peer.revision}
+        if otel or self.tally:
             self._sessions[peer.id] = otel, time.monotonic(), labels
+        if otel:
             otel.sessions.add(1, labels)
 
     def session_ended(self, session: str, *, timed: bool = True) -> None:
-        if found := self._sessions.pop(session, None):
-            otel, began, labels = found
+        otel, began, labels = self._sessions.pop(session, (None, 0, {}))
+        if otel:
             otel.sessions.add(-1, labels)
             if timed:
                 otel.server_session.record(time.monotonic() - began, labels)
