@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 __all__ = [
     "Accepted",
+    "ArgumentRule",
     "Audio",
     "Cache",
     "Client",
@@ -36,6 +37,7 @@ __all__ = [
     "Session",
     "Store",
     "ToolError",
+    "ToolRule",
 ]
 
 if TYPE_CHECKING:
@@ -57,6 +59,7 @@ if TYPE_CHECKING:
     from duplex_mcp.server.features.base import Cache, Feature, FeatureKind, Page, Provider
     from duplex_mcp.server.features.options import Header
     from duplex_mcp.server.features.results import Audio, Image
+    from duplex_mcp.server.features.tool_rules import ArgumentRule, ToolRule
     from duplex_mcp.server.forms import Accepted, Declined, Form
     from duplex_mcp.server.http_route import HTTPRoute
     from duplex_mcp.server.notifier import Notifier
@@ -78,6 +81,7 @@ else:
         "duplex_mcp.server.features.base": ["Cache", "Feature", "FeatureKind", "Page", "Provider"],
         "duplex_mcp.server.features.results": ["Audio", "Image"],
         "duplex_mcp.server.features.options": ["Header"],
+        "duplex_mcp.server.features.tool_rules": ["ArgumentRule", "ToolRule"],
         "duplex_mcp.server.forms": ["Accepted", "Declined", "Form"],
         "duplex_mcp.server.http_route": ["HTTPRoute"],
         "duplex_mcp.server.notifier": ["Notifier"],

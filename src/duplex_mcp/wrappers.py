@@ -15,8 +15,16 @@ from duplex_mcp.server.features.base import (
     Suggestions,
     with_defaults,
 )
-from duplex_mcp.server.features.catalog import Catalog
-from duplex_mcp.server.features.include import NAMED_KINDS, Action, MountedFeature, MountedPage, Reference, Search
+from duplex_mcp.server.features.catalog import Catalog, allows_alias
+from duplex_mcp.server.features.include import (
+    NAMED_KINDS,
+    Action,
+    MountedFeature,
+    MountedPage,
+    Reference,
+    Search,
+    outer_name,
+)
 from duplex_mcp.server.runtime.handlers import complete
 from duplex_mcp.server.runtime.invocation import WRAPS_SERVER, invoke
 from duplex_mcp.server.server import Server, state_of
@@ -34,7 +42,7 @@ class ProviderWrapper(Provider):
     def __init__(self, provider: Provider | Server) -> None:
         self.provider = _ServerProvider(provider) if isinstance(provider, Server) else with_defaults(provider, Provider)
         self.wraps = (self.provider,)
-        self.schemes = self.provider.schemes
+        self.schemes, self.simplifies_names = self.provider.schemes, self.provider.simplifies_names
 
     @property
     def kinds(self) -> Collection[str]:  # type: ignore[override]
@@ -60,6 +68,7 @@ class FeatureWrapper(Feature):
         self.name, self.kind, self.tags, self.options = feature.name, feature.kind, feature.tags, feature.options
         self.scopes, self.visible, self.guard = feature.scopes, feature.visible, feature.guard
         self.timeout, self.cache, self.watch = feature.timeout, feature.cache, feature.watch
+        self.is_builtin = feature.is_builtin
 
     @property
     def definition(self) -> Definition:
@@ -128,15 +137,18 @@ class _ServerFeature(Feature):
 
     async def _enter(self, action: Action, ctx: Context, reference: Reference) -> JSONObject:
         call, outside = ctx._call, ctx._call.served_by
-        prefix = outside[1] if outside else ""
+        path = outside[1] if outside else ()
 
         async def act(feature: MountedFeature, ctx: Context) -> JSONObject:
             if feature.key != self._key:  # the server's middleware chose another, which those outside have not checked
-                chosen = reference._replace(key=prefix + feature.name) if reference.kind in NAMED_KINDS else None
+                if reference.kind == "tool" and not allows_alias(path, self._key, feature.key):
+                    raise Reference("tool", outer_name(path, *reference)).unknown(ctx.method)
+                name = outer_name(path, feature.kind, feature.name)
+                chosen = reference._replace(key=name) if reference.kind in NAMED_KINDS else None
                 request = copy.copy(call.exchange)
                 request.params = chosen.context(ctx, {})._params if chosen else ctx._params
                 await ctx._services.check_access(request, {"provided": True})
-            call.served_by = feature.served_by[0], prefix + feature.served_by[1]
+            call.served_by = feature.served_by[0], path + feature.served_by[1]
             return await action(feature, ctx)
 
         search = Search(act)

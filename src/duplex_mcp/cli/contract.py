@@ -14,6 +14,7 @@ from duplex_mcp.cli.terminal import failure, harmless, output_console, print_exa
 from duplex_mcp.client import Client, ConfigError
 from duplex_mcp.client.config.files import YAML_SUFFIXES, read_text
 from duplex_mcp.contract import Contract, ContractChange, ContractError, compare
+from duplex_mcp.contract.lock import INSPECTED_VARIABLE
 from duplex_mcp.limits import Limits
 from duplex_mcp.protocol.errors import MCPError
 
@@ -171,6 +172,8 @@ def _gateway_client(target: Target) -> Client:
 
 
 async def _fetch(target: Target) -> Contract:
+    if not target._is_url:
+        target = replace(target, env=(f"{INSPECTED_VARIABLE}=1", *target.env))
     try:
         async with _gateway_client(target) if _is_gateway_file(target.target) else target.connect() as client:
             return await Contract.fetch(client)

@@ -15,11 +15,16 @@ from duplex_mcp.client.requests import walk
 from duplex_mcp.contract.schema import comparable
 from duplex_mcp.protocol.errors import METHOD_NOT_FOUND, MCPError, MissingCapabilityError
 from duplex_mcp.protocol.jsonrpc import META_PARTIAL, JSONObject
+from duplex_mcp.protocol.projection import project
 from duplex_mcp.protocol.values import parse_json, write_json
 from duplex_mcp.server.features.base import KEY_FIELDS, KINDS, LIST_FIELDS, LIST_METHODS, FeatureKind
 from duplex_mcp_types import PaginatedResult, Prompt, Resource, ResourceTemplate, Tool
+from duplex_mcp_types.matrix import REVISIONS, STATELESS_REVISIONS
 
 VERSION = 1
+INSPECTED_VARIABLE = "DUPLEX_MCP_IGNORE_LOCK"
+
+_LAST_WITH_SESSIONS = max(each for each in REVISIONS if each not in STATELESS_REVISIONS)
 
 _LISTS: dict[FeatureKind, Any] = {
     "tool": list[Tool],
@@ -27,6 +32,11 @@ _LISTS: dict[FeatureKind, Any] = {
     "resource": list[Resource],
     "template": list[ResourceTemplate],
 }
+
+
+def is_being_inspected() -> bool:
+    """Whether `lock` or `diff` has started this process. They must see the tools that its present lock withholds."""
+    return os.environ.get(INSPECTED_VARIABLE) == "1"
 
 
 class ContractError(ValueError):
@@ -40,12 +50,15 @@ class Contract:
     definitions: Mapping[FeatureKind, Mapping[str, JSONObject]]
     """For each kind, the entries of its list as they were sent, by name, URI or URI template."""
     instructions: str | None = None
+    revision: str | None = None
+    """The revision in which it was read, if that is so old that it leaves out fields of a definition."""
 
     @classmethod
     async def fetch(cls, client: Client) -> Self:
         """Ask the server of an open client. Raises ContractError or MCPError unless each list is whole."""
         definitions = {kind: await _list(client, method, kind) for method, kind in LIST_METHODS.items()}
-        return cls(definitions=definitions, instructions=client.instructions or None)
+        revision = client.revision if client.revision < _LAST_WITH_SESSIONS else None
+        return cls(definitions=definitions, instructions=client.instructions or None, revision=revision)
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Self:
@@ -70,14 +83,18 @@ class Contract:
             raise ContractError(f"This release reads lockVersion {VERSION}, and not {data['lockVersion']!r:.50}")
         if not isinstance(data.get("instructions"), str | None):
             raise ContractError("The lock file's instructions must be text")
+        if data.get("revision") not in (None, *REVISIONS):
+            raise ContractError(f"The lock file's revision is unknown: {data['revision']!r:.50}")
         definitions: dict[FeatureKind, dict[str, JSONObject]] = {kind: {} for kind in KINDS}
         for kind in KINDS:
             _add(definitions[kind], kind, data.get(LIST_FIELDS[kind]))
-        return cls(definitions=definitions, instructions=data.get("instructions"))
+        return cls(definitions=definitions, instructions=data.get("instructions"), revision=data.get("revision"))
 
     def to_bytes(self) -> bytes:
         """The lock file. It does not depend on the order of the lists, or of any object's keys."""
         data: dict[str, object] = {"lockVersion": VERSION}
+        if self.revision:
+            data["revision"] = self.revision
         if self.instructions:
             data["instructions"] = self.instructions
         for kind in KINDS:
@@ -90,6 +107,22 @@ class Contract:
         """Whether this very entry of a list is in the contract. Only the order of an object's keys may differ."""
         locked = self.definitions[kind].get(definition[KEY_FIELDS[kind]])
         return locked is not None and comparable(locked) == comparable(definition)
+
+    def has_tool_named(self, name: str) -> bool:
+        """Whether the contract has a tool of this name, with whatever definition."""
+        return name in self.definitions["tool"]
+
+    def approved(self, tool: JSONObject) -> JSONObject | None:
+        """As much of a tool's definition as the contract has, or None if the tool is new or has changed.
+
+        The two may differ in what a revision cannot carry: a gateway speaks to an upstream in its client's era.
+        """
+        if (locked := self.definitions["tool"].get(tool["name"])) is None:
+            return None
+        for revision in (self.revision or REVISIONS[-1], self.revision or _LAST_WITH_SESSIONS):
+            if self.has("tool", as_locked := project(tool, Tool, revision)):
+                return as_locked
+        return tool if comparable(project(locked, Tool, _LAST_WITH_SESSIONS)) == comparable(tool) else None
 
 
 class _Page(PaginatedResult):

@@ -17,7 +17,15 @@ from duplex_mcp.server.context import Context, call_of, context_for, params_of, 
 from duplex_mcp.server.extension import CallNext, Extension, Middleware, Route
 from duplex_mcp.server.features.base import KINDS, Feature, FeatureKind
 from duplex_mcp.server.features.catalog import Catalog, catalog_of, providers_in
-from duplex_mcp.server.features.include import NAMED_KINDS, BareFeature, Lookup, MountPath, Reference, seen_through
+from duplex_mcp.server.features.include import (
+    NAMED_KINDS,
+    BareFeature,
+    Lookup,
+    MountPath,
+    Reference,
+    outer_name,
+    seen_through,
+)
 from duplex_mcp.server.runtime.services import Services
 from duplex_mcp.server.status import STATUS_METHOD
 from duplex_mcp.telemetry.tally import Sample
@@ -58,7 +66,11 @@ class Mounts:
         self.paths = [path for path, found in states if any(each is upstream for each in found)]
         self.is_wrapped = not (self.paths and all(_is_plain(path) for path in self.paths))
         """Whether other code handles its features, and so may hide or change them for each caller."""
-        self.have_rules = any(mount.visible or mount.server.settings.visible for path in self.paths for mount in path)
+        mounts = [mount for path in self.paths for mount in path]
+        self.have_rules = any(
+            mount.visible or mount.server.settings.visible or (mount.tools and mount.tools.has_visible)
+            for mount in mounts
+        )
         own = {prefix_of(path) for path in self.paths}
         others = {prefix_of(path) for path, _ in states} - own
         reserved = sorted(other[len(each) :] for each in own if each for other in others if other.startswith(each))
@@ -80,10 +92,14 @@ class Mounts:
             known: dict[str, object] = {}
             if is_plain:
                 known["tags"] = frozenset[str]().union(*(each.tags for each in path[depth:]))
-                known["scopes"] = frozenset[str]().union(*(each.scopes for each in path[depth:]))
+                if not any(each.tools for each in path[depth:]):  # a rule may add scopes to one tool
+                    known["scopes"] = frozenset[str]().union(*(each.scopes for each in path[depth:]))
                 known |= {"kind": kind} if kind != "resource" or key is None else {}  # a template may serve a URI
-                known |= {"name": prefix_of(path[depth:]) + key} if key and kind in NAMED_KINDS else {}
-            for rule in filter(None, (mount.server.settings.visible, mount.visible)):
+                known |= {"name": outer_name(path[depth:], kind, key)} if key and kind in NAMED_KINDS else {}
+            rules = [mount.server.settings.visible, mount.visible]
+            if is_plain and mount.tools and kind == "tool":
+                rules += mount.tools.visible_rules(key and outer_name(path[depth + 1 :], kind, key))
+            for rule in filter(None, rules):
                 # A rule that fails is logged when it is applied to the real features.
                 with suppress(_NeedsTheList, Exception):
                     verdict = rule(context_for(ctx, mount.server), cast(Feature, _UnknownFeature(**known)))
@@ -227,7 +243,9 @@ async def _page_tool(ctx: Context, own_name: str) -> str | None:
         mounts = mounts_of(upstream, ctx)
         with suppress(MCPError):
             if not await mounts.hide_all(ctx, "tool") and (name := await upstream.page_tool(ctx, own_name)):
-                for full in (prefix_of(path) + name for path in mounts.paths):
+                for path in mounts.paths:
+                    if (full := prefix_of(path) + name) != outer_name(path, "tool", name):
+                        continue  # a rule has renamed it, and its old name leads nowhere
                     if await mounts.root.resolve(Lookup(), ctx, Reference("tool", full)) is not None:
                         return full
         return None

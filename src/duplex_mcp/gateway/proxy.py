@@ -74,6 +74,8 @@ class Proxy(Provider, ForwardsSkills):
     The other options are those of `Client`.
     """
 
+    simplifies_names = True
+
     def __init__(
         self,
         target: Target,

@@ -12,6 +12,11 @@ _DIGEST_LENGTH = 8
 _INVALID = re.compile(r"[^A-Za-z0-9_-]+")
 
 
+def with_underscores(pattern: str, *, keep: str) -> str:
+    """A pattern of names with its punctuation as `valid_names` would leave it, but for the characters to keep."""
+    return re.sub(f"[^A-Za-z0-9_{re.escape(keep)}-]+", "_", pattern)
+
+
 def valid_names(names: Iterable[str], limit: int) -> dict[str, str]:
     """A valid name of at most `limit` characters for each of these, and no two alike.
 

@@ -1,11 +1,12 @@
 """What the decorators and `include` do to a catalog."""
 
+import os
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from duplex_mcp.server.extension import Extension, Route
-from duplex_mcp.server.features.base import FeatureKind, Provider, Visible
+from duplex_mcp.server.features.base import FeatureKind, Provider, Visible, with_defaults
 from duplex_mcp.server.features.catalog import Catalog, providers_in
 from duplex_mcp.server.features.decorated import CustomMethod
 from duplex_mcp.server.features.function import Function
@@ -18,6 +19,10 @@ from duplex_mcp.server.http_route import HTTPRoute
 from duplex_mcp.server.runtime.handlers import Handlers
 from duplex_mcp.server.session import Options
 from duplex_mcp_types.matrix import METHODS
+
+if TYPE_CHECKING:
+    from duplex_mcp.contract.lock import Contract
+    from duplex_mcp.server.features.tool_rules import ToolRulesByName
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
@@ -103,6 +108,16 @@ def add_extension(catalog: Catalog, extension: Extension) -> None:
     publish_routes(catalog)
 
 
+def _read_lock(lock: "str | os.PathLike[str] | Contract | None") -> "Contract | None":
+    if lock is None:
+        return None
+    from duplex_mcp.contract.lock import Contract, is_being_inspected  # late, since it builds on this package
+
+    if is_being_inspected():
+        return None
+    return lock if isinstance(lock, Contract) else Contract.read(lock)
+
+
 def include(
     catalog: Catalog,
     source: Provider,
@@ -110,6 +125,8 @@ def include(
     visible: Visible | None,
     scopes: Iterable[str],
     tags: Iterable[str],
+    tools: "ToolRulesByName | None" = None,
+    lock: "str | os.PathLike[str] | Contract | None" = None,
 ) -> None:
     if prefix and not (isinstance(prefix, str) and _PREFIX.fullmatch(prefix)):
         raise ValueError(f"A prefix is made of ASCII letters, digits, _, - and ., not {prefix!r}")
@@ -121,14 +138,21 @@ def include(
         label = f"the provider {type(source).__name__}" + (f" under {prefix!r}" if prefix else "")
     else:
         raise TypeError(f"include takes a Server, or a Provider with `list` and `get`, not {source!r}")
+    prefix, rules = f"{prefix}_" if prefix else "", None
+    if tools is not None or lock is not None:
+        from duplex_mcp.server.features.tool_rules import ToolRules  # late, since its models are slow to build
+
+        plain = with_defaults(source, Provider).simplifies_names
+        rules = ToolRules({} if tools is None else tools, _read_lock(lock), label=label, prefix=prefix, plain=plain)
     mount = Mount(
         catalog,
         included,
         label,
-        prefix=f"{prefix}_" if prefix else "",
+        prefix=prefix,
         visible=checked_rule(visible),
         scopes=name_set("scopes", scopes),
         tags=name_set("tags", tags),
+        tools=rules,
     )
     catalog.mount(mount)
     try:
@@ -139,6 +163,7 @@ def include(
         for root in catalog.with_includers():
             if root.owner.services:  # a server that is not running checks when it starts
                 root.build()
+                root.report_on_rules()
     except Exception:
         catalog.unmount(mount)
         raise

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
@@ -36,6 +37,8 @@ from duplex_mcp_types import Icon, Implementation
 
 if TYPE_CHECKING:
     from duplex_mcp.auth.bearer import BearerAuth
+    from duplex_mcp.contract.lock import Contract
+    from duplex_mcp.server.features.tool_rules import ToolRulesByName
 
 F = TypeVar("F", bound=Callable[..., Any])
 H = TypeVar("H", bound=SessionHook)
@@ -149,7 +152,7 @@ class Server:
         """Offer a function as a tool. Its signature and docstring make the schemas.
 
         It takes the options of `prompt`, and also `annotations`, `input_schema`, `output_schema`, `task`, `replay`,
-        `durable`, `app` and `app_only`.
+        `durable`, `confirm`, `app` and `app_only`.
         """
         options = read_options(self._catalog, options, ToolOptions)
 
@@ -255,6 +258,8 @@ class Server:
         visible: Visible | None = None,
         scopes: Collection[str] = (),
         tags: Collection[str] = (),
+        tools: ToolRulesByName | None = None,
+        lock: str | os.PathLike[str] | Contract | None = None,
     ) -> None:
         """Offer the features of another server, or of a provider, now and as they change.
 
@@ -263,6 +268,8 @@ class Server:
             visible: A rule for all of the source's features, on top of their own.
             scopes: Needed for all of them, on top of their own.
             tags: Added to all of them.
+            tools: For each name or pattern of the source's tools, a `ToolRule` or a dict with its keys.
+            lock: A file that `duplex-mcp lock` wrote for this server. A tool that differs from it is withheld.
         """
         included = source._catalog if isinstance(source, Server) else source
         for each in providers_in(included) if isinstance(included, Provider) else ():
@@ -270,7 +277,7 @@ class Server:
                 raise ValueError(
                     f"Server {each.settings.name!r} has an auth that would be lost: give {self.name!r} the same one"
                 )
-        registration.include(self._catalog, included, prefix, visible, scopes, tags)
+        registration.include(self._catalog, included, prefix, visible, scopes, tags, tools, lock)
 
     # Hooks
 

@@ -103,6 +103,8 @@ class Feature:
     """The definition as wire data, which saves the time of making a model."""
     is_constant: bool = False
     """Whether this object never changes and returns only JSON data, which saves the server checking both."""
+    is_builtin: bool = False
+    """Whether the SDK has added it to its provider's own, so that no lock and no pattern of `tools` applies to it."""
     guard: Callable[[Context], Awaitable[None]] | None = None
     """Raises for a caller whom `invoke` would refuse. It is asked where access is needed and `invoke` does not run."""
     watch: Callable[[Context, str, OnUpdate], AbstractAsyncContextManager[object]] | None = None
@@ -161,6 +163,8 @@ class Provider:
     """The kinds of feature that it may have. The server's capabilities follow from them."""
     schemes: Collection[str] | None = None
     """The schemes of its URIs, or None for any."""
+    simplifies_names: bool = False
+    """Whether it lists a tool such as `a.b` as `a_b`. A rule of `include(tools=...)` may then use either name."""
     extensions: Collection[Extension] = ()
     """The extensions that the including server gains."""
     routes: Collection[HTTPRoute] = ()

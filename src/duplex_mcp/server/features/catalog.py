@@ -9,7 +9,7 @@ from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 from weakref import WeakSet
 
-from duplex_mcp.protocol.errors import MCPError, limit_exceeded
+from duplex_mcp.protocol.errors import MCPError, ToolError, limit_exceeded
 from duplex_mcp.protocol.gate import declare, typed_request
 from duplex_mcp.protocol.jsonrpc import META_PARTIAL, JSONObject
 from duplex_mcp.protocol.names import MAX_NAME_LENGTH
@@ -48,6 +48,8 @@ from duplex_mcp.server.features.include import (
     check_again,
     check_guard,
     exact_function,
+    inner_name,
+    outer_name,
     renamed,
     seen_through,
 )
@@ -55,12 +57,14 @@ from duplex_mcp.server.features.listing import KeptTools, Listing, WholeListing,
 from duplex_mcp.server.features.middleware import through_middleware
 from duplex_mcp.server.features.registry import DecoratedFunctions, Registry
 from duplex_mcp.server.features.tool_list import WholeResult
+from duplex_mcp.server.features.translation import translated
 from duplex_mcp.server.notifier import Notifier, Publisher
 from duplex_mcp.server.runtime.exchange import CachedResult
 from duplex_mcp.server.runtime.parsing import validated
 from duplex_mcp_types.matrix import METHODS
 
 if TYPE_CHECKING:
+    from duplex_mcp.server.features.tool_rules import ToolRules
     from duplex_mcp_types import wire
 
 PAGES_KEPT = 64
@@ -134,7 +138,8 @@ class Catalog(Source):
     async def act_on(self, ctx: Context, action: Action) -> JSONObject:
         """Resolve the request in `ctx`. A feature that is hidden from its caller is an unknown one."""
         reference = Reference.of(ctx._call.exchange.method, ctx._params)
-        if (result := await self.resolve(Search(action), ctx, reference)) is None:
+        if (result := await self.resolve(search := Search(action), ctx, reference)) is None:
+            ctx._call.refusal = (search.hidden[0].withheld or "hidden") if search.hidden else "unknown"
             raise reference.unknown(ctx.method)
         return result
 
@@ -187,7 +192,31 @@ class Catalog(Source):
                 search.failure = search.failure or lookup.failure
                 return None
         search.entered += (path,)
+        if reference.kind == "tool" and any(mount.tools for mount in path):
+            return await self._enter_under_rules(search, ctx, reference, path)
         return await self.enter(search, ctx, reference, path)
+
+    async def _enter_under_rules(
+        self, search: Search, ctx: Context, reference: Reference, path: MountPath
+    ) -> JSONObject | None:
+        """Middleware sees this server's own arguments, and may answer by itself, so `tools` applies before it runs."""
+        lookup, enter = Lookup(sees_all=True), partial(self.enter, search, reference=reference, path=path)
+        await lookup.among(self.all_candidates(reference, path, False), ctx)
+        feature = lookup.found or seen_through((*path, self.own_mount), BareFeature.named(*reference))
+        if feature.withheld:
+            search.hidden += (feature,)
+            return None
+        if not lookup.found and any(rules.needs_definition(name) for rules, name in _rules_for(path, reference.key)):
+            return None
+        if isinstance(search, Lookup) or not (translations := feature.translations(ctx._owner, self)):
+            return await enter(ctx)
+        try:
+            return await translated(translations, feature.name, ctx, enter)
+        except ToolError:
+            if await feature.admits(ctx):  # or an error in the arguments would give a hidden tool away
+                raise
+            search.hidden += (feature,)
+            return None
 
     async def enter(
         self, search: Search, outer: Context, reference: Reference, path: MountPath = ()
@@ -201,7 +230,10 @@ class Catalog(Source):
         async def handler() -> JSONObject:
             if ctx._params is not params and method in METHODS:
                 validated(METHODS[method].params, ctx._params)
-            if (result := await self.resolve(search, ctx, Reference.of(method, ctx._params), path)) is None:
+            chosen = Reference.of(method, ctx._params)
+            if chosen != reference and chosen.kind == "tool" and not allows_alias(path, reference.key, chosen.key):
+                raise not_found
+            if (result := await self.resolve(search, ctx, chosen, path)) is None:
                 raise not_found
             return result
 
@@ -396,9 +428,8 @@ class Catalog(Source):
         """Whether a decorated tool, prompt or custom method has this name. Nothing is built to find out."""
         kind, name = reference
         for path in self.paths():
-            prefix = "" if kind == "method" else "".join(mount.prefix for mount in path)
             names = source.registries[kind] if isinstance(source := path[-1].source, DecoratedFunctions) else ()
-            if name.startswith(prefix) and name.removeprefix(prefix) in names:
+            if (own := inner_name(path, kind, name)) is not None and own in names:
                 return True
         return False
 
@@ -461,6 +492,15 @@ class Catalog(Source):
                     pass
         self.check_names(lambda source: source.is_fixed)
 
+    def report_on_rules(self) -> None:
+        """Log what does not fit in the rules for functions. Those for a provider's tools wait until it lists them."""
+        for mount in (mount for catalog in self.tree for mount in catalog.wraps):
+            if mount.tools and isinstance(source := mount.source, Catalog):
+                for tool in source.functions("tool"):
+                    mount.view(tool)
+                if not source.settings.middleware and not any("tool" in each.kinds for _, each in source.providers()):
+                    mount.tools.report_unmatched()
+
     def _registries(self) -> Sequence[Registry[Any]]:
         return [*self.decorated.registries.values(), self.completers]
 
@@ -478,7 +518,8 @@ class Catalog(Source):
         for path in self.paths():
             for kind in KINDS if is_ready(path[-1].source) else ():
                 for key in path[-1].source.keys(kind):
-                    claim(kind, _outer_key(path, kind, key), path[-1])
+                    if kind != "tool" or _check_rules(path, key):
+                        claim(kind, _outer_key(path, kind, key), path[-1])
         for catalog in self.tree:
             for method in catalog.decorated.registries["method"].keys():  # noqa: SIM118 (it iterates over values)
                 claim("method", method, catalog.own_mount)
@@ -489,9 +530,8 @@ class Catalog(Source):
             paths = root.paths() if root.owner.services else []
             for outer in [_outer_key(path, kind, key) for path in paths if path[-1] is self.own_mount]:
                 for other in paths:
-                    prefix, source = _outer_key(other, kind, ""), other[-1].source
-                    keys = source.keys(kind) if source is not self.decorated and outer.startswith(prefix) else ()
-                    if outer.removeprefix(prefix) in keys:
+                    own, source = inner_name(other, kind, outer), other[-1].source
+                    if own is not None and source is not self.decorated and own in source.keys(kind):
                         raise _clash(kind, outer, other[-1], self.own_mount)
 
     # What clients are told
@@ -559,8 +599,32 @@ def _leaf_of(mount: Mount) -> Provider:
     return mount.source.provider if isinstance(mount.source, IncludedProvider) else mount.source
 
 
-def _outer_key(path: Iterable[Mount], kind: FeatureKind, key: str) -> str:
-    return "".join(mount.prefix for mount in path) + key if kind in NAMED_KINDS else normal_uri(key)
+def _outer_key(path: MountPath, kind: FeatureKind, key: str) -> str:
+    return outer_name(path, kind, key) if kind in NAMED_KINDS else normal_uri(key)
+
+
+def _rules_for(path: MountPath, tool: str) -> Iterator[tuple[ToolRules, str]]:
+    """Each mount's rules, from the innermost out, with the name by which they know a tool of the last source."""
+    for mount in reversed(path):
+        if mount.tools:
+            yield mount.tools, tool
+        tool = mount.outer_name("tool", tool)
+
+
+def allows_alias(path: MountPath, asked: str, chosen: str) -> bool:
+    """Whether middleware at the end of the path may serve one tool's name with another tool."""
+    both = zip(_rules_for(path, asked), _rules_for(path, chosen), strict=True)
+    return all(rules.allows_alias(first, second) for (rules, first), (_, second) in both)
+
+
+def _check_rules(path: MountPath, tool: str) -> bool:
+    """Whether a tool is enabled. Raises ValueError if it is, and a rule gives its name to another."""
+    for rules, name in _rules_for(path, tool):
+        if not rules.is_enabled(name):
+            return False
+        if problem := rules.clash(name):
+            raise ValueError(problem)
+    return True
 
 
 def _clash(noun: str, key: str, first: Mount, second: Mount) -> ValueError:

@@ -12,6 +12,7 @@ from duplex_mcp.server.context import Context
 from duplex_mcp.server.features.arguments import ArgumentValidator, InvalidArgumentsError
 from duplex_mcp.server.features.base import KEY_FIELDS, Feature, FeatureKind
 from duplex_mcp.server.features.function import Function
+from duplex_mcp.server.features.include import IS_METHOD
 from duplex_mcp.server.features.options import FeatureOptions, ResourceOptions, ToolOptions, UncheckedSchema, name_set
 from duplex_mcp.server.features.results import ToolOutput, json_data, prompt_result, resource_result
 from duplex_mcp.server.features.uri_template import Template, leaves_folder
@@ -56,7 +57,7 @@ class CustomMethod(FunctionFeature):
 
     def __init__(self, name: str, function: Function, extension: str | None) -> None:
         super().__init__("tool", name, function, {}, inputSchema={"type": "object"})
-        self.options = {"extension": extension}
+        self.options = {"extension": extension, IS_METHOD: True}
 
     def validate(self, arguments: JSONObject) -> JSONObject:
         try:

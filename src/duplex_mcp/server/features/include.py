@@ -15,6 +15,7 @@ from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property, partial
+from itertools import dropwhile, takewhile
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias, cast
 
 from duplex_mcp.protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, MCPError, ResourceNotFoundError, method_not_found
@@ -42,11 +43,16 @@ from duplex_mcp.server.session import SessionHook
 from duplex_mcp_types import Model, method_names
 
 if TYPE_CHECKING:
+    from duplex_mcp.server.features.tool_rules import ChangedTool, ToolRules
+    from duplex_mcp.server.features.translation import Translation
     from duplex_mcp_types import wire
 
 logger = logging.getLogger("duplex_mcp")
 
 VIEWS_KEPT = 256  # of one provider's constant features
+
+IS_METHOD = "is_method"
+"""An option of a custom method. It is guarded as a tool would be, but no rule of `include(tools=...)` is for it."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -162,6 +168,10 @@ class MountedFeature(Feature):
 
     cache: Cache
     entry: JSONObject
+    withheld: str | None = None
+    """Why a rule or a lock keeps it from everyone."""
+    translation: Translation | None = None
+    """How this server's name and arguments for a tool differ from those one `include` further in."""
 
     def __init__(self, feature: Feature, mount: Mount) -> None:
         self.mount = mount
@@ -175,12 +185,24 @@ class MountedFeature(Feature):
         self.name = mount.prefix + feature.name if feature.kind in NAMED_KINDS else feature.name
         self.tags = mount.tags | name_set("tags", feature.tags)
         self.scopes = mount.scopes | name_set("scopes", feature.scopes)
-        self.scope_list = sorted(self.scopes)
         self.options = feature.options
         self.timeout = feature.timeout
         self.cache = feature.cache or mount.server.settings.cache
         self.guard = feature.guard
         entry = cast("wire.BaseMetadata", feature.entry or feature.definition.to_wire())
+        self.confirm: bool = inner.confirm if inner else bool(feature.options.get("confirm"))
+        """Whether the user must accept each call."""
+        self.is_translated: bool = bool(inner and inner.is_translated)
+        self.withheld = inner.withheld if inner else None
+        tool_rules: Sequence[Visible] = ()
+        if mount.tools and self.kind == "tool" and IS_METHOD not in self.options:
+            changed = self._changed_by(mount.tools, feature, cast(JSONObject, entry))
+            entry, tool_rules = cast("wire.BaseMetadata", changed.entry), changed.visible
+            self.name, self.scopes = entry["name"], self.scopes | changed.scopes
+            self.translation, self.withheld = changed.translation, changed.withheld or self.withheld
+            self.confirm |= changed.confirm
+            self.is_translated |= changed.translation is not None
+        self.scope_list = sorted(self.scopes)
         if entry["name"] != self.name:
             entry = {**entry, "name": self.name}
         self.entry = cast(JSONObject, entry)
@@ -188,10 +210,17 @@ class MountedFeature(Feature):
         """Its name, URI or URI template: what a request asks for it by."""
         server_rule = None if ALWAYS_VISIBLE in self.options and not inner else mount.server.settings.visible
         own_rules = (server_rule, mount.visible, None if inner else feature.visible)
-        self.rules: Sequence[Visible] = [rule for rule in own_rules if rule is not None]
+        self.rules: Sequence[Visible] = [_nobody] if self.withheld else [*filter(None, own_rules), *tool_rules]
         """The rules that this server applies. Those of the servers inside it are on `inner`."""
         self.has_rules: bool = bool(self.rules or (inner and inner.has_rules))
-        self.is_guarded = bool(self.has_rules or self.scopes or self.guard)
+        # A tool that waits for the user's answer may be withdrawn meanwhile, so that answer is checked too.
+        self.is_guarded = bool(self.has_rules or self.scopes or self.guard or self.confirm)
+
+    def _changed_by(self, rules: ToolRules, feature: Feature, entry: JSONObject) -> ChangedTool:
+        if isinstance(self.original, BareFeature) and self.original.is_only_a_name:
+            return rules.apply_to_name(entry)
+        is_constant = self.is_fixed or self.original.is_constant
+        return rules.apply(entry, is_constant=is_constant, is_builtin=self.original.is_builtin)
 
     def __repr__(self) -> str:
         return f"<{self.kind} {self.name!r} of {self.original_mount.label}>"
@@ -225,9 +254,15 @@ class MountedFeature(Feature):
         return [level.mount.server for level in (self, *self.levels)]
 
     @cached_property
-    def served_by(self) -> tuple[MountingServer, str]:
-        """The server that has the original, and the prefix under which the outermost one offers its source's names."""
-        return self.original_mount.server, "".join(level.mount.prefix for level in (self, *self.levels))
+    def served_by(self) -> tuple[MountingServer, MountPath]:
+        """The server that has the original, and the mounts that lead to it."""
+        return self.original_mount.server, tuple(level.mount for level in (self, *self.levels))
+
+    def translations(self, start: object, end: object = None) -> list[Translation]:
+        """Those between two of the servers that offer it, or from one of them to the original."""
+        levels = dropwhile(lambda level: level.mount.server is not start, (self, *self.levels))
+        between = takewhile(lambda level: level.mount.server is not end, levels)
+        return [level.translation for level in between if level.translation]
 
     @cached_property
     def extension_ids(self) -> Sequence[str]:
@@ -316,8 +351,14 @@ class MountedFeature(Feature):
             await self.guard(context_for(ctx, self.original_mount.server))
 
 
+def _nobody(ctx: Context, feature: Feature) -> bool:
+    return False
+
+
 class BareFeature(Feature):
     """What a visibility rule is shown where no source has a feature, but middleware or an error would answer."""
+
+    is_only_a_name = False
 
     def __init__(self, kind: FeatureKind, entry: JSONObject) -> None:
         self.kind, self.name, self.entry = kind, cast("wire.BaseMetadata", entry)["name"], entry
@@ -325,9 +366,11 @@ class BareFeature(Feature):
     @classmethod
     def named(cls, kind: FeatureKind | Literal["method"], key: str) -> Feature:
         """A custom method is shown as a tool of that name."""
-        kind = "tool" if kind == "method" else kind
+        options, kind = ({IS_METHOD: True}, "tool") if kind == "method" else ({}, kind)
         schema = {"inputSchema": {"type": "object"}} if kind == "tool" else {}
-        return cls(kind, {"name": key, KEY_FIELDS[kind]: key, **schema})
+        feature = cls(kind, {"name": key, KEY_FIELDS[kind]: key, **schema})
+        feature.options, feature.is_only_a_name = options, True
+        return feature
 
 
 def seen_through(path: MountPath, feature: Feature) -> MountedFeature:
@@ -336,6 +379,32 @@ def seen_through(path: MountPath, feature: Feature) -> MountedFeature:
     for mount in path[-2::-1]:
         view = mount.view(view)
     return view
+
+
+def outer_name(path: MountPath, kind: str, name: str) -> str:
+    """What the server at the start of the path calls a feature of the source at its end."""
+    for mount in reversed(path):
+        name = mount.outer_name(kind, name)
+    return name
+
+
+def inner_name(path: MountPath, kind: str, name: str) -> str | None:
+    """The reverse of `outer_name`. None if no feature of that source can have the name."""
+    found: str | None = name
+    for mount in path:
+        found = found and mount.inner_name(kind, found)
+    return found
+
+
+def as_called(path: MountPath, tool: str, arguments: JSONObject, *, with_fixed: bool = False) -> tuple[str, JSONObject]:
+    """A call of a tool of the source at the end of the path, as a caller of the server at its start would make it."""
+    for mount in reversed(path):
+        if mount.tools:
+            changes = mount.tools.argument_changes(tool)
+            given = {name: value for name, value in arguments.items() if with_fixed or name not in changes.values}
+            arguments = changes.outward(given)
+        tool = mount.outer_name("tool", tool)
+    return tool, arguments
 
 
 def exact_function(mounts: Iterable[Mount], reference: Reference) -> MountedFeature | None:
@@ -475,7 +544,7 @@ class Source(Provider):
 
 
 class Mount(Source):
-    """One source of a server's features, with the prefix, tags, scopes and rule that `include` gave it."""
+    """One source of a server's features, with the prefix, tags, scopes and rules that `include` gave it."""
 
     def __init__(
         self,
@@ -487,6 +556,7 @@ class Mount(Source):
         visible: Visible | None = None,
         scopes: frozenset[str] = frozenset(),
         tags: frozenset[str] = frozenset(),
+        tools: ToolRules | None = None,
     ) -> None:
         self.server = server
         self.source = source
@@ -498,6 +568,7 @@ class Mount(Source):
         self.visible = visible
         self.scopes = scopes
         self.tags = tags
+        self.tools = tools
         self.views: dict[int, MountedFeature] = {}
         """Those of decorated functions, by the id of what they show. The server drops them when anything changes."""
 
@@ -517,11 +588,24 @@ class Mount(Source):
         self, reference: Reference, match: Match, path: MountPath, runs_middleware: bool
     ) -> Iterable[Candidate]:
         kind, key = reference
-        if self.prefix and kind in NAMED_KINDS:
-            if not key.startswith(self.prefix):
-                return ()
-            reference = Reference(kind, key.removeprefix(self.prefix))
-        return self.source.candidates(reference, match, (*path, self), runs_middleware)
+        if (own := self.inner_name(kind, key)) is None:
+            return ()
+        return self.source.candidates(Reference(kind, own), match, (*path, self), runs_middleware)
+
+    def outer_name(self, kind: str, name: str) -> str:
+        """What the server calls one of the source's features."""
+        if kind not in NAMED_KINDS:
+            return name
+        return self.prefix + (self.tools.new_name(name) if self.tools and kind == "tool" else name)
+
+    def inner_name(self, kind: str, name: str) -> str | None:
+        """The reverse of `outer_name`. None if no feature of the source can have the name."""
+        if kind not in NAMED_KINDS:
+            return name
+        if not name.startswith(self.prefix):
+            return None
+        name = name.removeprefix(self.prefix)
+        return self.tools.own_name(name) if self.tools and kind == "tool" else name
 
     async def list(self, kind: FeatureKind, ctx: Context, cursor: str | None) -> MountedPage:
         """One of the source's pages, before this server's rules. A first page that is the same for all is kept."""
@@ -532,6 +616,11 @@ class Mount(Source):
             features, next_cursor = listed if isinstance(listed, Page) else (listed, None)
             page = MountedPage([self.view(feature) for feature in features], next_cursor)
             page.is_partial = isinstance(listed, MountedPage) and listed.is_partial
+            if self.tools and kind == "tool":
+                # A caller who is shown none of the source's own tools may only lack the right to see them.
+                if not (next_cursor or page.is_partial or all(each.original.is_builtin for each in page.features)):
+                    self.tools.report_unmatched()
+                page.features = [each for each in page.features if not each.withheld]
             if not cursor and self.source.list_is_fixed(kind):
                 memo[key] = page
         return page

@@ -50,6 +50,7 @@ class ToolOptions(FeatureOptions, total=False):
     annotations: ToolAnnotations
     app: "App"
     app_only: bool
+    confirm: bool
     input_schema: JSONObject
     output_schema: JSONObject
     replay: bool

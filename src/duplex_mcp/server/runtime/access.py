@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 def note_access(feature: MountedFeature, ctx: Context) -> None:
     """Record what the caller has just been checked for."""
     call = ctx._call
-    call.served_by = feature.served_by
+    call.feature, call.served_by = feature, feature.served_by
     if call.exchange.check_headers:  # only now, or its error would reveal a hidden tool
         call.exchange.check_headers(feature.name, feature.headers)
     if not feature.is_guarded:

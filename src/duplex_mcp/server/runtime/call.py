@@ -41,8 +41,16 @@ class Call:
     """For each guarded feature that they have used, the last `guarded_request`. The result may hold what it gave."""
     latest_caller: Caller | str | None = None
     """The sender of the last answer, whose rights inner calls have. It is sealed if another worker took the answer."""
-    served_by: tuple[object, str] | None = None
-    """The server that has its feature, and the prefix under which the client knows that server's names."""
+    served_by: tuple[object, tuple[Any, ...]] | None = None
+    """The server that has its feature, and the mounts that lead to that."""
+    feature: Any = None
+    """The `MountedFeature` that its request resolved to, once its caller has passed the check."""
+    has_run = False
+    """Whether that feature was invoked."""
+    refusal: str | None = None
+    """Why it was not, where the error does not tell: the client must not learn that a tool is hidden."""
+    on_outcome: tuple[Callable[[Outcome], None], ...] = ()
+    """Each is called once, before the client is told. None may raise."""
     over = False
     """Whether the outcome is decided."""
     checked: JSONObject | None = None
@@ -166,6 +174,8 @@ class Call:
         try:
             if not self._finished:
                 self._finished = True
+                if self.on_outcome:
+                    self.report(outcome)
                 await self.channel.finish(outcome)
         finally:
             on_end(self)
@@ -175,7 +185,13 @@ class Call:
         """Answer for a call that was cancelled, without waiting any longer for its handler to stop."""
         if not self._finished:
             self._finished = True
+            self.report(self._ending)
             await self.channel.finish(self._ending)
+
+    def report(self, outcome: Outcome) -> None:
+        waiting, self.on_outcome = self.on_outcome, ()  # they refer back to this call
+        for each in waiting:
+            each(outcome)
 
 
 class CheckAborted(BaseException):

@@ -34,7 +34,11 @@ from duplex_mcp.server.features.include import (
     NAMED_KINDS,
     BareFeature,
     MountedFeature,
+    MountPath,
     Reference,
+    as_called,
+    inner_name,
+    outer_name,
     renamed,
     seen_through,
 )
@@ -379,9 +383,11 @@ class Dispatcher:
 
     async def request_own(self, outer: Context, method: str, params: JSONObject) -> JSONObject:
         """Serve a handler's request to its own server, in the same way as a client's."""
-        own, prefix = self._own_names(outer)
+        own, path = self._own_names(outer)
         if own and "name" in params and own.has_function(reference := Reference.of(method, params)):
-            params = renamed(method, params, prefix + reference.key)
+            params = renamed(method, params, outer_name(path, *reference))
+            if method == TOOLS_CALL:
+                params["arguments"] = as_called(path, reference.key, params["arguments"], with_fixed=True)[1]
         first = outer._call.outermost
         call = inner_call(outer._call, method, params, await self._present_caller(first), self._services.limits)
         call.lists_all_tools = params is WHOLE_LIST
@@ -405,17 +411,17 @@ class Dispatcher:
         result: JSONObject = copy_json(project(outcome or {}, route.result, REVISIONS[-1]))
         if own and method == TOOLS_LIST:
             page = cast("wire.ListToolsResult", result)
-            page["tools"] = [tool for each in page["tools"] if (tool := _as_known_inside(each, own, prefix))]
+            page["tools"] = [tool for each in page["tools"] if (tool := _as_known_inside(each, own, path))]
         return result
 
-    def _own_names(self, ctx: Context) -> tuple[Catalog | None, str]:
-        """The included server whose code this is, and its prefix. It knows its own names without that."""
+    def _own_names(self, ctx: Context) -> tuple[Catalog | None, MountPath]:
+        """The included server whose code this is, and the mounts that lead to it. It knows its own names."""
         if (server := catalog_of(ctx)) is self._catalog:
-            return None, ""
+            return None, ()
         if (served_by := ctx._call.served_by) and served_by[0] is server:
             return server, served_by[1]
         path = next((path for path in self._catalog.paths() if path[-1] is server.own_mount), ())  # for its middleware
-        return server, "".join(mount.prefix for mount in path)
+        return server, path
 
     async def _present_caller(self, call: Call) -> Caller:
         first, latest = call.exchange.caller, call.latest_caller
@@ -501,9 +507,9 @@ def _after_middleware(ctx: Context, route: Route, params: object) -> Awaitable[J
     return route.handler(ctx, params)
 
 
-def _as_known_inside(tool: "wire.Tool", server: Catalog, prefix: str) -> "wire.Tool | None":
+def _as_known_inside(tool: "wire.Tool", server: Catalog, path: MountPath) -> "wire.Tool | None":
     """A listed tool under the name by which an included server calls it. None if one of its own has that name."""
-    own_name = tool["name"].removeprefix(prefix)
-    if tool["name"].startswith(prefix) and server.has_function(Reference("tool", own_name)):
+    own_name = inner_name(path, "tool", tool["name"])
+    if own_name is not None and server.has_function(Reference("tool", own_name)):
         return {**tool, "name": own_name}
     return None if server.has_function(Reference("tool", tool["name"])) else tool

@@ -13,7 +13,9 @@ from duplex_mcp.server.extension import CallNext
 from duplex_mcp.server.features.arguments import InvalidArgumentsError
 from duplex_mcp.server.features.base import Cache, cache_hints
 from duplex_mcp.server.features.include import NAMED_KINDS, MountedFeature, MountingServer, renamed
+from duplex_mcp.server.features.translation import Translation, translated
 from duplex_mcp.server.runtime.call import Call, InnerChannel
+from duplex_mcp.server.runtime.confirmation import confirm
 from duplex_mcp.server.runtime.exchange import internal_error, tool_failure
 from duplex_mcp_types import Model, to_wire
 from duplex_mcp_types.method_names import TOOLS_CALL
@@ -27,8 +29,21 @@ WRAPS_SERVER = "wraps_server"
 """An option of a feature that only passes the call on to a wrapped server's."""
 
 
-async def invoke(feature: MountedFeature, ctx: Context) -> JSONObject:
+def invoke(feature: MountedFeature, ctx: Context) -> Awaitable[JSONObject]:
     """Run a tool, prompt or resource for the request in `ctx`: choose its channel, validate, and call it."""
+    if feature.is_translated and (translations := feature.translations(ctx._owner)):
+        return _invoke_translated(translations, feature, ctx)
+    return _invoke(feature, ctx)
+
+
+async def _invoke_translated(translations: list[Translation], feature: MountedFeature, ctx: Context) -> JSONObject:
+    try:
+        return await translated(translations, feature.name, ctx, partial(_invoke, feature))
+    except ToolError as error:
+        return tool_failure(str(error))
+
+
+async def _invoke(feature: MountedFeature, ctx: Context) -> JSONObject:
     call, services, server = ctx._call, ctx._services, feature.original_mount.server
     params, is_named = ctx._params, feature.kind in NAMED_KINDS
     if not services.lifespans.has_started(server):
@@ -41,14 +56,15 @@ async def invoke(feature: MountedFeature, ctx: Context) -> JSONObject:
     try:
         if is_named:
             named: wire.CallToolRequestParams | wire.GetPromptRequestParams = params
-            arguments = _validated(feature, named.get("arguments") or {})
+            arguments = _validated(feature, named.get("arguments") or {}, call)
         else:
             read: wire.ReadResourceRequestParams = params
-            arguments = _validated(feature, {"uri": read["uri"]})
+            arguments = _validated(feature, {"uri": read["uri"]}, call)
+        run = _run_if_confirmed if feature.confirm else _run
         if feature.extension_ids:
-            result = await _inside_extensions(partial(_run, feature, ctx, arguments), feature, ctx)
+            result = await _inside_extensions(partial(run, feature, ctx, arguments), feature, ctx)
         else:
-            result = await _run(feature, ctx, arguments)
+            result = await run(feature, ctx, arguments)
             if feature.is_fixed and feature.kind == "tool":
                 call.unshared_result = result
     except (Exception, SystemExit) as raised:
@@ -63,10 +79,11 @@ async def invoke(feature: MountedFeature, ctx: Context) -> JSONObject:
     return result if is_named else _with_cache_hints(result, feature, call)
 
 
-def _validated(feature: MountedFeature, arguments: JSONObject) -> JSONObject:
+def _validated(feature: MountedFeature, arguments: JSONObject, call: Call) -> JSONObject:
     try:
         return feature.original.validate(arguments)
     except InvalidArgumentsError as error:
+        call.refusal = "arguments"
         problem = f"Invalid arguments for {feature.kind} {feature.name!r}:\n{error}"
         raise (ToolError(problem) if feature.kind == "tool" else MCPError(INVALID_PARAMS, problem)) from None
 
@@ -82,6 +99,12 @@ async def _inside_extensions(run: CallNext, feature: MountedFeature, ctx: Contex
     return await run()
 
 
+async def _run_if_confirmed(feature: MountedFeature, ctx: Context, arguments: JSONObject) -> JSONObject:
+    """This is inside the extensions, so that a task or a durable call asks in its own way."""
+    await confirm(feature, ctx)
+    return await _run(feature, ctx, arguments)
+
+
 def _run(feature: MountedFeature, ctx: Context, arguments: JSONObject) -> Awaitable[JSONObject]:
     channel, may_run_again = ctx._call.channel, ctx._call.may_run_again or feature.options.get("replay")
     if (
@@ -95,6 +118,7 @@ def _run(feature: MountedFeature, ctx: Context, arguments: JSONObject) -> Awaita
 
 
 async def _run_in_time(feature: MountedFeature, ctx: Context, arguments: JSONObject) -> JSONObject:
+    ctx._call.has_run = True
     if feature.timeout is None:
         result = await feature.original.invoke(ctx, arguments)
     else:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from duplex_mcp.backends.base import Backend, SessionRecord
@@ -18,6 +18,7 @@ from duplex_mcp.server.runtime.admission import Storage
 from duplex_mcp.server.runtime.call import Call, Calls
 from duplex_mcp.server.runtime.exchange import Exchange
 from duplex_mcp.server.runtime.messenger import Messenger
+from duplex_mcp.server.runtime.observer import Observer
 from duplex_mcp.server.runtime.revocations import Revocations
 from duplex_mcp.server.runtime.sealing import Keyring
 from duplex_mcp.server.runtime.threads import Spawner, Threads
@@ -143,6 +144,8 @@ class Services:
     revocations: Revocations
     lifespans: Lifespans
     tracing: Tracing
+    observers: list[Observer] = field(default_factory=list)
+    """An extension's lifespan adds to it."""
     extensions: Callable[[], Iterable[object]]
     """Those of every server in the tree, outermost first, though only one runs for each identifier."""
     running_extensions: Callable[[], Mapping[str, Any]]

@@ -105,6 +105,7 @@ class Startup:
         for owner, lifespan in self._waiting():
             await self._lifespans.enter(owner, lifespan(), stack)
         self._catalog.check_names(self._has_started)
+        self._catalog.report_on_rules()
 
     async def start_new(self, stack: AsyncExitStack) -> None:
         """Enter the lifespans that were added while the server runs. A source that fails is logged and taken out."""
