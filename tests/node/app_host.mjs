@@ -7,7 +7,7 @@ import {
   getToolUiResourceUri,
 } from "@modelcontextprotocol/ext-apps/app-bridge";
 
-window.showTool = async (name) => {
+window.showTool = async (name, hostContext = {}) => {
   const info = { name: "host", version: "1.0.0" };
   const extensions = { "io.modelcontextprotocol/ui": { mimeTypes: [RESOURCE_MIME_TYPE] } };
   const client = new Client(info, { capabilities: { extensions } });
@@ -18,7 +18,8 @@ window.showTool = async (name) => {
 
   const frame = document.body.appendChild(document.createElement("iframe"));
   frame.sandbox = "allow-scripts";
-  const bridge = new AppBridge(client, info, { serverTools: {} });
+  const bridge = (window.bridge = new AppBridge(client, info, { serverTools: {} }, { hostContext }));
+  bridge.onsizechange = ({ height }) => (frame.height = height);
   const initialized = new Promise((resolve) => (bridge.oninitialized = resolve));
   await bridge.connect(new PostMessageTransport(frame.contentWindow, frame.contentWindow));
   frame.csp = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'";

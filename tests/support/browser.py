@@ -6,9 +6,11 @@ Import the fixture into a conftest.py: `from tests.support.browser import chromi
 from contextlib import asynccontextmanager
 
 import pytest
-from playwright.async_api import async_playwright
+from playwright.async_api import async_playwright, expect
 
 from tests.support import needs
+
+expect.set_options(timeout=30_000)  # as long as Playwright's other waits
 
 _LOOPBACK_ONLY = [
     "--no-proxy-server",

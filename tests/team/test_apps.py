@@ -3,6 +3,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from playwright.async_api import expect
 
 from duplex_mcp import MCPError, Server
 from duplex_mcp.extensions.apps import App
@@ -128,9 +129,32 @@ async def test_the_example_in_chromium_under_the_official_bridge():
             await host.goto(f"{server.url}/host")
             await host.add_script_tag(content=bundle, type="module")
             await host.wait_for_function("window.showTool !== undefined")
-            await host.evaluate("showTool('show_poll')")
+            await host.evaluate("showTool('show_poll', {theme: 'dark'})")
+            page = host.frame_locator("iframe")
+            root, buttons, alert = page.locator("html"), page.get_by_role("button"), page.get_by_role("alert")
 
-            buttons = host.frame_locator("iframe").get_by_role("button")
-            await buttons.filter(has_text="pizza: 0").click()
-            await buttons.filter(has_text="pizza: 1").wait_for()
-            assert await buttons.all_text_contents() == ["noodles: 0", "pizza: 1"]
+            await page.get_by_role("button", name="pizza").focus()
+            for count in (1, 2):
+                await host.keyboard.press("Enter")
+                await expect(buttons).to_have_text(["noodles: 0", f"pizza: {count}"])
+
+            await expect(root).to_have_css("color", "rgb(255, 255, 255)")
+            await expect(root).to_have_css("background-color", "rgb(18, 18, 18)")
+            await host.evaluate("bridge.setHostContext({theme: 'light'})")
+            await expect(root).to_have_css("color", "rgb(0, 0, 0)")
+            await host.evaluate("bridge.setHostContext({styles: {variables: {'--color-text-primary': '#010203'}}})")
+            await expect(root).to_have_css("color", "rgb(1, 2, 3)")
+
+            await host.route("**/mcp", lambda route: route.abort(), times=1)
+            await host.keyboard.press("Enter")
+            await expect(alert).to_contain_text("Your vote failed")
+            await expect(alert).to_be_in_viewport(ratio=1)
+            await host.keyboard.press("Enter")
+            await expect(buttons.last).to_have_text("pizza: 3")
+            await expect(page.locator("#problem")).to_be_empty()
+
+            refusal = {"isError": True, "content": [{"type": "text", "text": "<b>closed</b>"}]}
+            await host.evaluate("refusal => { bridge.oncalltool = async () => refusal }", refusal)
+            await host.keyboard.press("Enter")
+            await expect(alert).to_have_text("Your vote failed: <b>closed</b>")
+            await expect(buttons.last).to_be_focused()
