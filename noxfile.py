@@ -53,10 +53,11 @@ def test(session):
 
 @nox.session(reuse_venv=True)
 def docs(session):
-    """Build the manual and the API reference in build/website/site. A warning or a broken link fails it."""
-    session.install("-e", ".[docs]", "-c", "constraints.txt")
+    """Build the manual and the API reference in build/website/site. Then try the site in Chromium."""
+    session.install("-e", ".[docs,test]", "-c", "constraints.txt")
     session.run("python", "website/pages.py")
     session.run("zensical", "build", "--strict", "--config-file", "build/website/mkdocs.yml")
+    session.run("pytest", "tests/website/suite.py", *session.posargs)
 
 
 @nox.session(reuse_venv=True)

@@ -1,7 +1,7 @@
 """Write the site's sources to build/website/, for Zensical to build.
 
 The manual is written to be read in the repository. This adds the files outside docs/ that it links to, the API
-reference, and the navigation.
+reference with links into it, and the navigation.
 """
 
 import ast
@@ -15,6 +15,16 @@ HERE = Path(__file__).parent
 ROOT = HERE.parent
 BUILD = ROOT / "build" / "website"
 LINK = re.compile(r"(?<=\]\()[\w./-]+(?=[#)])")
+CODE = re.compile(
+    r"""
+      ^[ ]*```(?s:.*?)^[ ]*```           # a block of code, which is left alone
+    | \[[^\]`]*(?:`[^`]*`[^\]`]*)*\]\(   # and so is the text of a link
+    | (?P<heading>^\#.*)
+    | (?P<comparison>(?<=\n\n)(?!```)(?:.+\n)*?.*(?:FastMCP|`fastmcp`).*(?:\n.+)*)
+    | `(?P<code>[^`]+)`
+    """,
+    re.MULTILINE | re.VERBOSE,
+)
 MODULES = [
     "duplex_mcp",
     "duplex_mcp.auth",
@@ -32,6 +42,20 @@ MODULES = [
 ]
 GIVEN = {"Call", "Context", "Notifier", "Services", "Session", "Store"}
 """Classes whose instances the SDK hands out. The reference leaves out their constructors."""
+INSTANCES = {
+    "client": "Client",
+    "ctx": "Context",
+    "ctx.notifier": "Notifier",
+    "ctx.session": "Session",
+    "ctx.store": "Store",
+    "group": "ClientGroup",
+    "login": "Login",
+    "notifier": "Notifier",
+    "server": "Server",
+    "server.notifier": "Notifier",
+    "session": "Session",
+}
+"""What the manual calls an instance of each class, so that `ctx.elicit` can link to `Context.elicit`."""
 
 
 def main():
@@ -39,7 +63,10 @@ def main():
     examples = linked_examples(["README.md", *manual])
     about = ["CHANGELOG.md", "CONTRIBUTING.md", "LICENSE"]
     pages = {site_path(path): page_for(path) for path in ["README.md", *manual, *examples, *about]}
-    reference = reference_pages()
+    homes = {name: module for module in reversed(MODULES) for name in public_names(module)}
+    for path in map(site_path, ["README.md", *manual]):
+        pages[path] = link_names(pages[path], homes)
+    reference = reference_pages(homes)
     pages |= {f"reference/{module}.md": text for module, text in reference.items()}
     navigation = [
         {"Home": "index.md"},
@@ -51,10 +78,11 @@ def main():
 
     shutil.rmtree(BUILD, ignore_errors=True)
     shutil.copytree(ROOT / "docs", BUILD / "pages")  # for the images
-    shutil.copy(HERE / "extra.css", BUILD / "pages")
+    shutil.copytree(HERE / "assets", BUILD / "pages" / "assets")
     for path, text in pages.items():
         write(BUILD / "pages" / path, text)
-    write(BUILD / "mkdocs.yml", f"{read('website/settings.yml')}\nnav: {json.dumps(navigation)}\n")
+    settings = read("website/settings.yml").replace("$TEMPLATES", json.dumps(str(HERE.resolve() / "templates")))
+    write(BUILD / "mkdocs.yml", f"{settings}\nnav: {json.dumps(navigation)}\n")
 
 
 def read(path):
@@ -86,6 +114,37 @@ def page_for(path):
     return LINK.sub(relink, read(path)).replace(r" \| ", " | ")
 
 
+def link_names(page, homes):
+    """Link the first mention of each public name in a section to the reference. `homes` gives each name's module."""
+    linked = set()
+
+    def link(match):
+        if match["heading"]:
+            linked.clear()
+        if match["comparison"]:  # its names may be another SDK's, except in a table's last column
+            return re.sub(r"(?m)[^|\n]+\|$", lambda cell: CODE.sub(link, cell[0]), match[0])
+        target = match["code"] and full_name(match["code"], homes)
+        if not target or target in linked:
+            return match[0]
+        linked.add(target)
+        return f'<autoref identifier="{target}" optional>{match[0]}</autoref>'  # plain code, if it has no entry
+
+    return CODE.sub(link, page)
+
+
+def full_name(code, homes):
+    """The name in the reference for code such as `await ctx.elicit(...)` or `@server.tool`, or None."""
+    match = re.fullmatch(r"(?:await |@)?([\w.]+)(?:\(.*\))?", code, re.DOTALL)
+    name = match[1] if match else ""
+    owner, _, member = name.rpartition(".")
+    if owner in INSTANCES:
+        name = f"{INSTANCES[owner]}.{member}"
+    elif owner in MODULES:
+        name = member
+    home = homes.get(name.partition(".")[0])
+    return f"{home}.{name}" if home else None
+
+
 def manual_sections():
     """The README's list of pages: a section for each `###` heading under "Manual", and a page for each table row."""
     sections = []
@@ -111,13 +170,13 @@ def public_names(module):
     return sorted(ast.literal_eval(names), key=str.lower)
 
 
-def reference_pages():
+def reference_pages(homes):
     """A page for each public module. A name that two modules export is described under the first."""
-    pages, homes = {}, {}
+    pages = {}
     for module in MODULES:
         parts = [directive(module, members=False, heading_level=1, show_root_full_path=True)]
         for name in public_names(module):
-            if (home := homes.setdefault(name, module)) == module:
+            if (home := homes[name]) == module:
                 parts.append(directive(f"{module}.{name}", merge_init_into_class=name not in GIVEN))
             else:
                 parts.append(f"## {name}\n\nThe same as [`{home}.{name}`][{home}.{name}].")

@@ -2,7 +2,6 @@
 site_name: duplex-mcp
 docs_dir: pages
 site_dir: site
-use_directory_urls: false  # so that the pages also open from the disk, with no web server
 
 validation:
   invalid_links: true
@@ -16,7 +15,10 @@ theme:
       scheme: default
     - media: "(prefers-color-scheme: dark)"
       scheme: slate
-extra_css: [extra.css]
+extra_css: [assets/extra.css]
+extra_javascript: [assets/layout.js]
+extra:
+  polyfills: [assets/iframe-worker.js, assets/search.js]  # these load before the theme's own script
 
 markdown_extensions:
   - tables
@@ -27,8 +29,10 @@ markdown_extensions:
       toc_depth: 3
 
 plugins:
+  - offline  # so that the pages and their search work from the disk, with no web server
   - search
   - mkdocstrings:
+      custom_templates: $TEMPLATES  # pages.py gives the full path: mkdocstrings reads a relative one from two places
       handlers:
         python:
           paths: [../../src, ../../generated]
