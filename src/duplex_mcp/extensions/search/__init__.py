@@ -168,6 +168,13 @@ class _OwnTool(Feature):
 class _SearchTools(_OwnTool):
     name, entry = _SEARCH_TOOLS["name"], _SEARCH_TOOLS
 
+    def validate(self, arguments: JSONObject) -> JSONObject:
+        """A check against the schema takes longer than a search, so only arguments that look wrong get one."""
+        match {"limit": 1, **arguments}:
+            case {"query": str(), "limit": limit, **others} if type(limit) is int and limit > 0 and not others:
+                return arguments
+        return super().validate(arguments)
+
     async def invoke(self, ctx: Context, arguments: JSONObject) -> JSONObject:
         services, limit = services_of(ctx), min(int(arguments.get("limit", 5)), MAX_RESULTS)
         extension = services.running_extensions()[ToolSearch.identifier]

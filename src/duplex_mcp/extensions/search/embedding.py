@@ -13,8 +13,7 @@ from tokenizers import Tokenizer
 Vector: TypeAlias = NDArray[np.float32]
 
 DIMENSIONS = 256
-WEIGHT = 3.0
-"""What a likeness of 1 is worth, where the best match of words is worth 1."""
+WORDS_WEIGHT, LIKENESS_WEIGHT = 0.5, 2.0  # of the best match of words, and of a cosine of 1
 LEAST_LIKENESS = 0.1  # of a tool that has no word of the query
 SCALE = 2000
 """Vectors hold whole numbers and are this long. Their products are then exact in whatever order they are summed, so
@@ -81,7 +80,7 @@ class Vectors:
         # A matrix product would wake a thread for each core, which costs more than it saves.
         products = np.vecdot(self._rows[: self._count], np.rint(_with_length(SCALE, query)))
         likeness = products[np.asarray(rows)] / SCALE**2
-        total = by_words / (by_words.max() or 1.0) + WEIGHT * likeness
+        total = WORDS_WEIGHT / (by_words.max() or 1.0) * by_words + LIKENESS_WEIGHT * likeness
         found = np.flatnonzero((by_words > 0) | (likeness >= LEAST_LIKENESS))
         if len(found) > count:
             found = found[total[found] >= np.partition(total[found], -count)[-count]]

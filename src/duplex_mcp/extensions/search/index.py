@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakKeyDictionary
 
-from duplex_mcp.extensions.search.words import stem, words_of
+from duplex_mcp.extensions.search.words import gist, stem, words_of
 from duplex_mcp.protocol.jsonrpc import JSONObject
 from duplex_mcp.server.features.tool_list import ListedTool, in_turns
 
@@ -23,14 +23,15 @@ if TYPE_CHECKING:
 
 MAX_FIELD_LENGTH = 8000  # characters that are read of a query, a description, or all parameters together
 MAX_QUERY_WORDS = 128
+MAX_LABEL_LENGTH = 200
 MAX_SCHEMA_NODES = 2000
 
 # A tool has three fields: its name and title, its description, and its parameters.
-WORD_WEIGHTS = (3.0, 1.0, 0.4)
+WORD_WEIGHTS = (2.5, 1.0, 0.6)
 MEANING_WEIGHTS = (0.8, 1.0, 0.4)
-SATURATION, LENGTH_BIAS = 1.2, 0.5  # BM25's k1 and b
-NAME_WEIGHT = 0.25
-"""What a tool gains if the query has every word of its name. It puts `create_issue` before `create_issue_comment`."""
+SATURATION, LENGTH_BIAS = 1.2, 0.4  # BM25's k1 and b
+LABEL_WEIGHT = 0.3
+"""What a tool gains if the query has all of its name or title. It puts `create_issue` before `create_issue_comment`."""
 CANDIDATES = 30
 
 
@@ -48,7 +49,7 @@ class Corpus:
         self.row_of = WeakKeyDictionary[ListedTool, int]()
         self.postings = defaultdict[str, _Postings](lambda: _Postings(array("i"), tuple(array("H") for _ in range(3))))
         self.lengths: list[tuple[int, ...]] = []
-        self.names: list[tuple[str, ...]] = []
+        self.labels: list[list[frozenset[str]]] = []
         self.vectors: Vectors | None = model.new_vectors() if model else None
 
     @property
@@ -58,7 +59,8 @@ class Corpus:
     def row(self, tool: ListedTool) -> int:
         if (row := self.row_of.get(tool)) is not None:
             return row
-        fields = [words_of(text[:MAX_FIELD_LENGTH]) for text in _fields(tool.entry())]
+        title, *texts = _texts_of(tool.entry())
+        fields = [words_of(text[:MAX_FIELD_LENGTH]) for text in (f"{tool.name} {title}", *texts)]
         name, description, parameters = counts = [Counter(map(stem, words)) for words in fields]
         if self.vectors:
             self.vectors.add(fields, MEANING_WEIGHTS)
@@ -69,14 +71,17 @@ class Corpus:
             for column, field in zip(postings.counts, counts, strict=True):
                 column.append(min(field.get(term, 0), 1000))
         self.lengths.append(tuple(map(len, fields)))
-        self.names.append(tuple(dict.fromkeys(stem(word) for word in words_of(tool.name, joined=False))))
+        title = title or texts[0].partition("\n")[0].partition(". ")[0]
+        labels = [gist(words_of(text[:MAX_LABEL_LENGTH], joined=False)) for text in (tool.name, title)]
+        self.labels.append([label for label in labels if label])
         return row
 
 
-def _fields(entry: JSONObject) -> tuple[str, str, str]:
+def _texts_of(entry: JSONObject) -> tuple[str, str, str]:
+    """A definition's title, description and parameters."""
     title = entry.get("title") or (entry.get("annotations") or {}).get("title") or ""
     parameters = " ".join(_texts_in(entry.get("inputSchema")))
-    return f"{entry['name']} {title}", str(entry.get("description") or ""), parameters
+    return str(title), str(entry.get("description") or ""), parameters
 
 
 def _texts_in(schema: object) -> Iterator[str]:
@@ -142,12 +147,13 @@ class Index:
             best = vectors.best(weighted, self._rows, matches, CANDIDATES)
         else:
             best = _best_by_words(matches)
-        ranked = sorted((-score - NAME_WEIGHT * self._share_of_name(place, terms), place) for place, score in best)
-        return [self._tools[place] for _, place in ranked[:limit]]
-
-    def _share_of_name(self, place: int, terms: dict[str, None]) -> float:
-        name = self._corpus.names[self._rows[place]]
-        return sum(term in terms for term in name) / (len(name) or 1)
+        asked, ranked = gist(words), []
+        for place, score in best:
+            share = 0.0
+            for label in self._corpus.labels[self._rows[place]]:
+                share = max(share, len(label & asked) / len(label))
+            ranked.append((-score - LABEL_WEIGHT * share**2, place))
+        return [self._tools[place] for _, place in sorted(ranked)[:limit]]
 
     def _match(self, term: str) -> _Match:
         if match := self._matches.get(term):

@@ -1,6 +1,7 @@
 """From a text or an identifier to the words by which it is found."""
 
 import unicodedata
+from collections.abc import Iterable
 from functools import lru_cache
 
 import regex
@@ -14,12 +15,21 @@ _PARTS = regex.compile(r"\p{Lu}{2,}s(?!\p{Ll})|\p{Lu}+(?!\p{Ll})|\p{Lu}?[^\p{Lu}
 _ACCENTS = regex.compile(r"[\u0300-\u036f]")
 _HAN = regex.compile(r"\p{Han}")
 
-_FILLER = """
+_FILLER_TEXT = """
     a about all also am an and any are as at be been but by can could d did do does for from had has have he her his how
     i if in into is it its just like ll m me my need of on or our please re s she should so some t than that the their
     them then there these they this those to us ve want was we were what when where which who will with would you your
 """
-FILLER = frozenset(_FILLER.split())
+_FILLER = frozenset(_FILLER_TEXT.split())
+
+_ACTIONS = (
+    "create add make new insert",
+    "get show fetch read view retrieve",
+    "update edit change modify patch",
+    "delete remove erase destroy",
+    "search find lookup",
+)
+_ACTION_OF = {verb: verbs.split()[0] for verbs in _ACTIONS for verb in verbs.split()}
 
 
 def words_of(text: str, *, joined: bool = True) -> list[str]:
@@ -30,7 +40,12 @@ def words_of(text: str, *, joined: bool = True) -> list[str]:
     words: list[str] = []
     for unspaced, word in _RUNS.findall(unicodedata.normalize("NFKC", text)):
         words += _pairs(unspaced) if unspaced else _parts(word[:MAX_WORD_LENGTH], joined)
-    return [word for word in words if word not in FILLER] or words
+    return [word for word in words if word not in _FILLER] or words
+
+
+def gist(words: Iterable[str]) -> frozenset[str]:
+    """Their stems, with one verb for all those that names use in place of each other."""
+    return frozenset([stem(_ACTION_OF.get(word, word)) for word in words])
 
 
 def _pairs(run: str) -> list[str]:
