@@ -13,6 +13,7 @@ from benchmarks.measures.gateways import command_cpu, gateway_cpu, server_and_cl
 from benchmarks.measures.openapi import FILES as OPENAPI_SERVERS
 from benchmarks.measures.openapi import first_list
 from benchmarks.measures.scaling import broadcast_cpu, result_time
+from benchmarks.measures.search import search_cpu
 from benchmarks.measures.servers import authenticated_cpu, cpu_of, first_answer, idle_memory, server_cpu
 from benchmarks.processes import CONTENDERS, FLOOR, OURS, serve_go, serve_under_uvicorn
 from benchmarks.trials import Row
@@ -123,6 +124,12 @@ def _rows() -> Iterator[Row]:
     trials = {name: partial(first_list, name) for name in OPENAPI_SERVERS}
     title = "GitHub's OpenAPI, start to first list"
     yield Row(name="openapi", title=title, trials=trials, is_slow=True)
+
+    trials = {name: partial(search_cpu, name, 1241) for name in (OURS, "fastmcp")}
+    yield Row(name="search", title="Server CPU per search of 1,241 tools", trials=trials)
+
+    trials = {f"{tools:,} tools": partial(search_cpu, OURS, tools) for tools in (1241, 12_000)}
+    yield Row(name="many-search", title="Server CPU per search", trials=trials)
 
     trials = {f"{streams:,} streams": partial(broadcast_cpu, streams) for streams in (1000, 10_000)}
     yield Row(name="broadcast", title="Server CPU per delivery of a broadcast", trials=trials)
