@@ -5,6 +5,7 @@ import re
 import sys
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 import click
@@ -17,6 +18,9 @@ from duplex_mcp.contract import Contract, ContractChange, ContractError, compare
 from duplex_mcp.contract.lock import INSPECTED_VARIABLE
 from duplex_mcp.limits import Limits
 from duplex_mcp.protocol.errors import MCPError
+
+if TYPE_CHECKING:
+    from duplex_mcp.gateway.config.values import Entry
 
 _CANNOT_COMPARE = 2  # as for diff(1), so that a script can tell a failure from a breaking change
 
@@ -153,29 +157,47 @@ def _is_lock(content: bytes) -> bool:
     return b'"lockVersion"' in content.replace(b"\0", b"")
 
 
-def _gateway_client(target: Target) -> Client:
+async def _gateway_client(target: Target) -> Client:
     """A client of the gateway as it is with no users and no lock."""
     from duplex_mcp.gateway.config.builder import build
     from duplex_mcp.gateway.config.reader import read_gateway_file
 
-    if target.env or target.header or target.login:
-        raise failure("--env, --header and --login are not for a gateway's file, whose entries have their own")
+    if target.env or target.header:
+        raise failure("--env and --header are not for a gateway's file, whose entries have their own")
     defaults = {"inherit_env": bool(target.inherit_env), "start_timeout": target.timeout}
     try:
         config = read_gateway_file(Path(target.target).absolute(), defaults=defaults, to_lock=True)
         if config.problems or not config.entries:  # a lock without an entry's tools would withhold them all
             raise failure(next(iter(config.problems.values()), f"{config.path} has no server that can be used"))
-        server = build(config, limits=Limits(provider_timeout=target.timeout)).server
+        entries = {key: await _signed_in(key, each, target) for key, each in config.entries.items() if each.is_locked}
+        server = build(replace(config, entries=entries), limits=Limits(provider_timeout=target.timeout)).server
     except (ImportError, ValueError) as error:
         raise failure(str(error)) from None
     return Client(server, revision=target.revision, timeout=2 * target.timeout, max_timeout=target.max_timeout)
 
 
+async def _signed_in(key: str, entry: "Entry", target: Target) -> "Entry":
+    """An entry at which each user signs in, with the account of whoever runs this command."""
+    options = dict(entry.source.options)
+    if not options.pop("login", None):
+        return entry
+    if not target.login:
+        raise failure(f"{key!r} shows its tools only to a user. Add --login to sign in there, or give it `lock: false`")
+    options["auth"] = target.login_flags.auth()
+    of_client = {name: options[name] for name in options.keys() & {"auth", "headers", "ssl", "proxy"}}
+    async with Client(entry.source.target, **of_client):  # here no time limit runs while the user is in the browser
+        pass
+    return replace(entry, source=replace(entry.source, options=options))
+
+
 async def _fetch(target: Target) -> Contract:
-    if not target._is_url:
-        target = replace(target, env=(f"{INSPECTED_VARIABLE}=1", *target.env))
     try:
-        async with _gateway_client(target) if _is_gateway_file(target.target) else target.connect() as client:
+        if _is_gateway_file(target.target):
+            async with await _gateway_client(target) as client:
+                return await Contract.fetch(client)
+        if not target._is_url:
+            target = replace(target, env=(f"{INSPECTED_VARIABLE}=1", *target.env))
+        async with target.connect() as client:
             return await Contract.fetch(client)
     except ContractError as error:
         raise failure(str(error)) from None

@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterator, Sequence
 
 import click
 
-from duplex_mcp.client.timing import escape_controls
 from duplex_mcp.gateway.config import models
 from duplex_mcp.gateway.config.builder import build
 from duplex_mcp.gateway.config.values import Entry, GatewayConfig, Source
+from duplex_mcp.logs import escape_controls
 from duplex_mcp.openapi.document import is_web
 
 WEAK_TOKEN_LENGTH = 16
@@ -33,8 +33,6 @@ def check_file(config: GatewayConfig) -> bool:
     _print_rows("Who may enter", [*_entrants(auth)])
     rows = [row for key, entry in config.entries.items() for row in _rights(key, entry, auth)]
     _print_rows("Who may use what", [*rows, *((key, "nobody: it is turned off") for key in config.disabled)])
-    if auth and auth.operators:
-        _print_rows("Who may see how it runs", [("status", _who(auth, auth.operators))])
     for name, user in auth.users.items() if auth else ():
         if user.token and len(user.token) < WEAK_TOKEN_LENGTH:
             _say(f"Warning: the token of {name} has under {WEAK_TOKEN_LENGTH} characters, and could be guessed", True)
@@ -75,7 +73,7 @@ def _rights(key: str, entry: Entry, auth: models.Auth | None) -> Iterator[tuple[
         notes = [_who(auth, entry.allow, tool.allow)] if tool.allow is not None else []
         notes += [f"named {tool.name}"] if tool.name else []
         notes += [f"confirmed if {tool.confirm}" if tool.confirm is not True else "confirmed"] if tool.confirm else []
-        fixed = [name for name, each in (tool.arguments or {}).items() if "value" in each.model_fields_set]
+        fixed = [name for name, each in tool.arguments.items() if each.is_fixed]
         notes += [f"with {', '.join(fixed)} fixed"] if fixed else []
         if notes or tool.enabled is False:
             yield f"  {pattern}", "nobody: it is turned off" if tool.enabled is False else "; ".join(notes)

@@ -1,4 +1,4 @@
-"""The token of the user's own gateways, and the lock files by which a client command knows one of them."""
+"""The token and the key of the user's own gateways, and the lock files by which a client command knows one of them."""
 
 import os
 import secrets
@@ -22,7 +22,16 @@ def _lock_for(host: str, port: int) -> FileLock:
 
 def stored_token() -> str:
     """The token in the user's file, which is made at the first start."""
-    path = _folder() / "gateway-token"
+    return _stored_secret("token", "Set DUPLEX_MCP_TOKEN")
+
+
+def stored_key() -> str:
+    """The key that stands in for a file's `secret_keys`."""
+    return _stored_secret("key", "Give the gateway's file `secret_keys`")
+
+
+def _stored_secret(kind: str, way_out: str) -> str:
+    path = _folder() / f"gateway-{kind}"
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with FileLock(f"{path}.lock", timeout=10, mode=0o600):  # two gateways may start together
@@ -31,12 +40,10 @@ def stored_token() -> str:
                 path.chmod(0o600)
                 path.write_text(secrets.token_urlsafe(32) + "\n")
             if os.name == "posix" and path.stat().st_mode & 0o077:
-                raise click.ClickException(f"Others can read the token in {path}: delete it, and a new one is made")
+                raise click.ClickException(f"Others can read the {kind} in {path}: delete it, and a new one is made")
             return path.read_text().strip()
     except (OSError, UnicodeError) as error:
-        raise click.ClickException(
-            f"Cannot keep the gateway's token in {path}: {error}. Set DUPLEX_MCP_TOKEN."
-        ) from None
+        raise click.ClickException(f"Cannot keep the gateway's {kind} in {path}: {error}. {way_out}.") from None
 
 
 def mark_serving(host: str, port: int) -> None:

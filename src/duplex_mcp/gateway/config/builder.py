@@ -58,11 +58,10 @@ def include_options(entry: Entry, config: GatewayConfig, users: Users | None) ->
     options = {"prefix": entry.prefix, **visible(entry.allow)}
     if entry.tools:
         options["tools"] = {
-            pattern: tool.model_dump(exclude_unset=True, exclude={"allow"}) | visible(tool.allow)
-            for pattern, tool in entry.tools.items()
+            pattern: tool.given(without=["allow"]) | visible(tool.allow) for pattern, tool in entry.tools.items()
         }
-    if config.settings.lock:
-        options["lock"] = config.settings.lock
+    if config.lock and entry.is_locked:
+        options["lock"] = config.lock
     return options
 
 

@@ -9,6 +9,7 @@ from pydantic_core import PydanticCustomError, core_schema
 
 from duplex_mcp.gateway.config import keys
 from duplex_mcp.protocol.jsonrpc import JSONObject
+from duplex_mcp.server.features.tool_rules import ArgumentRule, ToolChanges
 from duplex_mcp_types.matrix import REVISIONS
 
 
@@ -136,33 +137,22 @@ class Auth(Section):
     """By the name that `allow` uses."""
     login: SignIn | None = None
     jwt: JWT | None = None
-    operators: Names = []
-    """The groups and users who may see the metrics and each upstream's status."""
 
 
 # What
 
 
-class Argument(Section):
+class Argument(Section, ArgumentRule):
     """A change to one of a tool's arguments."""
 
-    name: Text | None = None
-    description: str | None = None
-    value: JsonValue = None
-    """Always sent. The argument is no longer listed, and a caller cannot set it."""
-    hide: bool | None = None
 
-
-class Tool(Section):
+class Tool(Section, ToolChanges):
     """A change to the tools whose name fits the key, in which * and ? are wildcards."""
 
     allow: Names | None = None
-    """The groups and users who may use it, of those whom its server allows."""
-    name: Text | None = None
-    description: str | None = None
-    enabled: bool | None = None
-    confirm: bool | str | None = None
-    arguments: dict[str, Argument] | None = None
+    """The groups and users who may use it, of those whom its entry allows."""
+    arguments: Mapping[str, Argument] = {}
+    """Changes to its arguments, by the names that its server gives them."""
 
 
 class Entry(Section):
@@ -171,6 +161,11 @@ class Entry(Section):
     prefix: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{0,40}$")] | None = None
     """What the names of its tools and prompts begin with. By default, the entry's key."""
     tools: dict[str, Tool] = {}
+    """Rules by a tool's own name, or by a pattern."""
+    confirm: bool | Literal["destructive", "writes"] | None = None
+    """Short for `confirm` in a rule for "*"."""
+    lock: Literal[False] | None = None
+    """With false, the file's lock does not apply to its tools."""
 
 
 class _Remote(Entry):
@@ -287,6 +282,23 @@ class Search(Section):
 
     always: Names = []
     """The tools that stay in the list."""
+    embeddings: bool | None = None
+    """Whether to rank by meaning too. By default, if the extra `search` is installed."""
+
+
+class Metrics(Section):
+    """Who may read /metrics, and every upstream in /status."""
+
+    token: Text
+    """A bearer token for that alone."""
+
+
+class Log(Section):
+    """Defaults for --log-level, --log-format and --access-log."""
+
+    level: Literal["debug", "info", "warning", "error"] | None = None
+    format: Literal["text", "json"] | None = None
+    access: bool | None = None
 
 
 class Settings(Section):
@@ -294,13 +306,19 @@ class Settings(Section):
     url: Text | None = None
     """The URL at which clients reach the gateway, such as https://mcp.example.com/mcp."""
     secret_keys: Names = []
-    """Keys of 32 bytes or more, which encrypt what the gateway stores. The first encrypts, and all decrypt."""
+    """Keys of 16 bytes or more, which encrypt what the gateway stores. The first encrypts, and all decrypt."""
     audit: Annotated[Audit, BeforeValidator(_as_path, json_schema_input_type=Audit | str)] | None = None
     lock: Text | None = None
     """A file from `duplex-mcp lock`. A tool that differs from it is withheld."""
     search: Annotated[Search | None, BeforeValidator(_switch, json_schema_input_type=Search | bool)] = None
     code: bool = False
     """Offer `run_code`, with which a model calls tools from a program."""
+    limits: dict[str, int | float] = {}
+    """Any of the fields of `Limits`, such as rate_limit."""
+    metrics: Metrics | None = None
+    log: Log | None = None
+    drain_delay: Annotated[float, Field(ge=0, le=3600)] | None = None
+    """Seconds after SIGTERM for which /readyz fails while calls are still served."""
 
 
 class GatewayFile(Settings):
@@ -332,6 +350,11 @@ class _Generator(GenerateJsonSchema):
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
         made = super().model_schema(schema)
         made["properties"] |= {key: {} for key in sorted(OTHER_KEYS.get(schema["cls"], set()) - {*made["properties"]})}
+        if schema["cls"] is ServerEntry:  # hosts have other forms of these
+            properties = made["properties"]
+            rule = {"anyOf": [properties["tools"]["additionalProperties"], {"type": ["boolean", "array"]}]}
+            properties["tools"] |= {"type": ["object", "array", "string"], "additionalProperties": rule}
+            properties["auth"]["type"] = ["string", "object"]
         return made | {"patternProperties": {keys.NOTE_PATTERN: {}}}
 
 

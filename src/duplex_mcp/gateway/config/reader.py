@@ -2,11 +2,12 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ValidationError
@@ -19,10 +20,14 @@ from duplex_mcp.client.config.variables import Syntax, Variables
 from duplex_mcp.client.transports.stdio import child_environment
 from duplex_mcp.gateway.config import keys, models
 from duplex_mcp.gateway.config.values import Entry, GatewayConfig, Source
+from duplex_mcp.limits import Limits
 from duplex_mcp.net import is_loopback
 from duplex_mcp.protocol.names import MAX_PREFIX_LENGTH, valid_names
 from duplex_mcp.server.runtime.sealing import checked_keys
 from duplex_mcp_types.json_data import parse_float
+
+if TYPE_CHECKING:
+    from duplex_mcp.contract import Contract
 
 S = TypeVar("S", bound=models.Section)
 
@@ -31,7 +36,9 @@ SERVED_ABOVE = "DUPLEX_MCP_GATEWAY_CONFIGS"  # tells a child which files the gat
 
 _SYNTAX = Syntax(braced=True, editor=True, files=True)
 _RULE_KEYS = tuple(models.Entry.model_fields)
+_LIMITS = {each.name for each in fields(Limits)}
 _SHARED_KEYS = {"auth", "name", "timeout", "tools"}  # hosts have these too, so they mark no file as ours
+_UNION_MEMBER = re.compile(r"bool|int|float|literal\[.*")  # what pydantic adds to an error's place
 _HOST_MILLISECONDS = 1000  # most hosts' `timeout` is in milliseconds, and Cline's in seconds
 _SECRET_LENGTH = 16  # a shorter one may be part of a variable by chance
 
@@ -136,7 +143,10 @@ class _Layout:
             timeout = own.get("timeout")
             is_seconds = isinstance(timeout, int | Decimal) and timeout is not True and 0 < timeout < _HOST_MILLISECONDS
             own = {key: each for key, each in own.items() if key != "name" and (key != "timeout" or is_seconds)}
-        return _validated(split.model, own, split.place)
+        entry = _validated(split.model, own, split.place)
+        if entry.confirm is not None and "confirm" in entry.tools.get("*", models.Tool()).model_fields_set:
+            raise ConfigError(f'{split.place}.confirm: the rule for "*" has `confirm` too. Keep one of the two')
+        return entry
 
     def _check_repeats(self, document: Mapping[str, object], file: HostFile, repeats: list[Repeat]) -> None:
         """Hosts let the last of two equal keys win. Here the first might have held a guard."""
@@ -209,10 +219,11 @@ def _validated(model: type[S], data: object, place: str) -> S:
         return model.model_validate(_with_floats(data))
     except ValidationError as error:
         first = error.errors()[0]
+        steps = [each for each in first["loc"] if not _UNION_MEMBER.fullmatch(str(each))]
         key = first.get("ctx", {}).get("key", "")
         problem = "it must be an object" if first["type"] in ("model_type", "dict_type") else first["msg"]
         problem = problem.removeprefix("Value error, ").replace("Field required", "this key is needed")
-        raise ConfigError(f"{_join(place, *first['loc'], key)}: {problem.replace('Input should', 'it must')}") from None
+        raise ConfigError(f"{_join(place, *steps, key)}: {problem.replace('Input should', 'it must')}") from None
 
 
 def _with_floats(value: object) -> object:
@@ -250,12 +261,12 @@ class _Reader:
                     disabled.append(name)
                     continue
                 source.make()  # which checks its options
-                tools = {pattern: _tool(pattern, each, variables, to_lock) for pattern, each in model.tools.items()}
+                tools = _tools(model, variables, to_lock)
             except (ImportError, OSError, TypeError, ValueError) as error:
                 problems[name] = f"Server {name!r}: {error}"
             else:
                 allow = None if to_lock or model.allow is None else tuple(model.allow)
-                entries[name] = Entry(source=source, prefix="", allow=allow, tools=tools)
+                entries[name] = Entry(source=source, prefix="", allow=allow, tools=tools, is_locked=model.lock is None)
         prefixes = valid_names([*entries, *problems], MAX_PREFIX_LENGTH)
         for name, entry in entries.items():
             chosen = self.layout.entries[name].prefix
@@ -264,7 +275,7 @@ class _Reader:
         return GatewayConfig(
             path=self.path,
             settings=settings,
-            lock_digest=self._digest(Path(settings.lock), "lock") if settings.lock else "",
+            lock=self._lock(Path(settings.lock)) if settings.lock else None,
             entries=entries,
             problems=problems,
             disabled=tuple(disabled),
@@ -280,6 +291,13 @@ class _Reader:
             checked_keys(settings.secret_keys)
         except ValueError as error:
             raise ConfigError(f"secret_keys: {error}") from None
+        _check_spelling("limits", settings.limits.keys() - _LIMITS, _LIMITS, (), is_strict=True)
+        try:
+            Limits(**dict[str, Any](settings.limits))
+        except ValueError as error:
+            raise ConfigError(str(error).replace("Limits.", "limits.")) from None
+        if settings.metrics:
+            _check_metrics_token(settings.metrics.token, settings.auth or models.Auth())
         if settings.auth:
             from duplex_mcp.gateway.config.users import Users, make_auth
 
@@ -299,7 +317,6 @@ class _Reader:
         issued = auth.login or auth.jwt
         if issued and issued.groups_claim:  # only the identity provider knows its groups
             return
-        lists |= {"auth.operators": auth.operators}
         lists |= {f"auth.{'login' if auth.login else 'jwt'}.admit": issued.admit} if issued else {}
         known = {"*", *auth.users, *(group for user in auth.users.values() for group in user.groups)}
         for place, names in lists.items():
@@ -331,7 +348,7 @@ class _Reader:
         if _is_url(document := options.pop("openapi")):
             return Source("openapi", document, options)
         document = self._beside(document)
-        return Source("openapi", document, options, self._digest(Path(document), "openapi"))
+        return Source("openapi", document, options, self._digest(Path(document)))
 
     def _options(self, model: models.Entry, variables: Variables) -> dict[str, Any]:
         options = {key: _expanded(each, key, variables) for key, each in model.given(without=_RULE_KEYS).items()}
@@ -365,6 +382,7 @@ class _Reader:
             return source
         auth = settings.auth or models.Auth()
         secrets = [*settings.secret_keys, *(user.token.strip() for user in auth.users.values() if user.token)]
+        secrets += [settings.metrics.token] if settings.metrics else []
         secrets += [auth.login.client_secret] if auth.login else []
         withheld = {OWNER_TOKEN} | {
             variable
@@ -380,13 +398,23 @@ class _Reader:
     def _beside(self, path: str) -> str:
         return os.path.abspath(self.path.parent / os.path.expanduser(path))
 
-    def _digest(self, path: Path, key: str) -> str:
+    def _lock(self, path: Path) -> "Contract":
+        from duplex_mcp.contract import Contract, ContractError
+
+        self.file.variables.files_read.append(path)
+        try:
+            return Contract.read(path)
+        except ContractError as error:
+            advice = "" if path.exists() else f". Write it with: duplex-mcp lock {self.path} -o {path}"
+            raise ConfigError(f"lock: {error}{advice}") from None
+
+    def _digest(self, path: Path) -> str:
         self.file.variables.files_read.append(path)
         try:
             with path.open("rb") as file:
                 return hashlib.file_digest(file, "sha256").hexdigest()
         except OSError as error:
-            raise ConfigError(f"{key}: cannot read {path}: {error.strerror}") from None
+            raise ConfigError(f"openapi: cannot read {path}: {error.strerror}") from None
 
 
 def _at_home(variables: Variables) -> Variables:
@@ -396,13 +424,27 @@ def _at_home(variables: Variables) -> Variables:
     return replace(variables, workspace=folder, predefined={**variables.predefined, **named})
 
 
+def _check_metrics_token(token: str, auth: models.Auth) -> None:
+    if not re.fullmatch("[!-~]+", token):
+        raise ConfigError("metrics.token: it must be printable ASCII with no spaces")
+    if holders := [name for name, user in auth.users.items() if (user.token or "").strip() == token]:
+        raise ConfigError(f"metrics.token: it is also the token of {holders[0]!r}, as whom its holder could then call")
+
+
+def _tools(entry: models.Entry, variables: Variables, to_lock: bool) -> dict[str, models.Tool]:
+    tools = {pattern: _tool(pattern, each, variables, to_lock) for pattern, each in entry.tools.items()}
+    if entry.confirm is not None:
+        tools["*"] = tools.get("*", models.Tool()).model_copy(update={"confirm": entry.confirm})
+    return tools
+
+
 def _tool(pattern: str, tool: models.Tool, variables: Variables, to_lock: bool) -> models.Tool:
     """A rule with the variables in its fixed values replaced. A description is left as it is written."""
     changes: dict[str, object] = {"allow": None} if to_lock else {}
     if tool.arguments:
         changes["arguments"] = arguments = dict(tool.arguments)
         for name, argument in tool.arguments.items():
-            if "value" in argument.model_fields_set:
+            if argument.is_fixed:
                 value = _expanded(argument.value, f"tools.{pattern}.arguments.{name}.value", variables)
                 arguments[name] = argument.model_copy(update={"value": value})
     return tool.model_copy(update=changes)

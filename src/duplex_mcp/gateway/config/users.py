@@ -51,7 +51,7 @@ class Users:
             self.groups.replace(groups, claim=issued.groups_claim if issued else None)
         except ValueError as error:
             raise ConfigError(f"auth.users: {error}") from None
-        self._ids, self._operators = ids, frozenset(settings.operators)
+        self._ids, self._operators = ids, frozenset[str]()
         admitted = issued.admit if issued and issued.admit is not None else [EVERYONE] if settings.jwt else []
         self._admitted = frozenset([*admitted, *settings.users])
 

@@ -3,10 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from duplex_mcp.gateway.config import models
 from duplex_mcp.server.features.base import Provider
+
+if TYPE_CHECKING:
+    from duplex_mcp.contract import Contract
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +47,8 @@ class Entry:
     allow: tuple[str, ...] | None
     """The groups and users who may use it. With None, everyone who enters may."""
     tools: Mapping[str, models.Tool]
+    is_locked: bool
+    """Whether the file's lock, if it has one, applies."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -53,7 +58,7 @@ class GatewayConfig:
     path: Path
     settings: models.Settings
     """The keys at the top. Their paths are absolute."""
-    lock_digest: str
+    lock: "Contract | None" = field(repr=False)
     entries: Mapping[str, Entry]
     problems: Mapping[str, str]
     """Why each entry that cannot be used is left out, by its key."""
