@@ -5,7 +5,7 @@ from urllib.parse import unquote, urlsplit
 
 from duplex_mcp.gateway.connection import RELATED_TASK, SHARED, Lease, UpstreamConnection, current_lease, in_own_words
 from duplex_mcp.gateway.downstream import Downstream, has_tasks, with_tasks
-from duplex_mcp.gateway.options import Account, ProxyOptions, UpstreamError, logger
+from duplex_mcp.gateway.options import Account, ProxyOptions, UpstreamError, logger, need_in
 from duplex_mcp.gateway.pool import Pool
 from duplex_mcp.logs import escape_controls
 from duplex_mcp.protocol import errors
@@ -14,7 +14,6 @@ from duplex_mcp.protocol.jsonrpc import META_CALL_TOKEN, JSONObject
 from duplex_mcp_types import matrix
 from duplex_mcp_types.method_names import COMPLETION_COMPLETE, RESOURCES_READ
 
-MIN_SECRET_LENGTH = 8
 MIN_KEY_LENGTH = 16
 """A shorter part of a URL is taken for a word, such as `production`, which an error may use for its own reasons."""
 
@@ -58,16 +57,23 @@ async def forward(
             result = await _follow(lease, result, task_timeout)
     except BaseException as error:
         has_ended = isinstance(error, RemoteError) or (connection.is_stateless and getattr(error, "upstream", 0) == "")
+        if need := need_in(error):
+            has_ended = lease.was_turned_away
+            connection.has_state &= not has_ended or connection.calls_begun > 1
+            pool.leave(lease, is_abandoned=not has_ended)
+            raise UpstreamError(errors.FORBIDDEN, str(error), need | {"may_have_run": not has_ended}) from None
         pool.leave(lease, is_abandoned=not has_ended, has_timed_out=isinstance(error, RequestTimeoutError))
         if isinstance(error, MCPError) and error.upstream != "":
             if isinstance(error, errors.ConnectionClosedError) or (getattr(error, "status", None) or 0) >= 500:
                 pool.note_failure(error, in_own_words(error))
-            raise await _for_client(error, request.method, connection, options) from None
+            raise _for_client(error, request.method, connection, options) from None
         raise
     finally:
         current_lease.reset(token)
     pool.leave(lease)
     pool.succeeded(connection)
+    if options.login and result.get("isError"):
+        result = connection.client.without_secrets(result)
     if type(result.get("_meta")) is dict and (meta := end_to_end(result.pop("_meta"))):
         result["_meta"] = meta
     return result
@@ -112,18 +118,18 @@ async def _follow(lease: Lease, handle: JSONObject, timeout: float) -> JSONObjec
         connection.tasks.pop(task_id, None)
 
 
-async def _for_client(error: MCPError, method: str, connection: UpstreamConnection, options: ProxyOptions) -> MCPError:
+def _for_client(error: MCPError, method: str, connection: UpstreamConnection, options: ProxyOptions) -> MCPError:
     """The upstream's answer to the request passes. Of any other failure, the client learns only the status."""
     # The stateless era sends some answers with status 400 or 404. An error page is no JSON-RPC error.
     is_answer = isinstance(error, RemoteError) and (
         error.status is None or (error.status in (400, 404) and error.data != {"status": error.status})
     )
     if not is_answer:
-        logger.warning("%s failed at the upstream server %r: %.2000s", method, options.name, error)
+        logger.warning("%s failed at the upstream server %r: %.2000s", method, options.name, connection.loggable(error))
         return in_own_words(error)
     wire = error.to_wire()
     if isinstance(options.target, str):
-        wire = _without_secrets(wire, [*_secrets_in(options.target), *await connection.client.secrets()])
+        wire = connection.client.without_secrets(wire, _secrets_in(options.target))
     if error.code in _OWN_CODES:
         return UpstreamError(error.code, escape_controls(wire["message"][:2000]))  # it is logged too
     if method == RESOURCES_READ and error.code == errors.INVALID_PARAMS and "uri" in str(error.data):
@@ -138,19 +144,3 @@ def _secrets_in(url: str) -> list[str]:
     keys = [each for each in (*parts.path.split("/"), *values) if len(each) >= MIN_KEY_LENGTH]
     written = [url, parts.path, parts.query, parts.password or "", *keys]
     return [*written, *map(unquote, written)]
-
-
-def _without_secrets(error: JSONObject, secrets: list[str]) -> JSONObject:
-    """Some servers quote the request's URL or headers in an error."""
-
-    def cleaned(value: object) -> object:
-        if isinstance(value, dict):
-            return {key: cleaned(each) for key, each in value.items()}
-        if isinstance(value, list):
-            return [cleaned(each) for each in value]
-        for secret in long_enough if isinstance(value, str) else ():
-            value = str(value).replace(secret, "[hidden]")
-        return value
-
-    long_enough = sorted((each for each in secrets if len(each) >= MIN_SECRET_LENGTH), key=len, reverse=True)
-    return {key: cleaned(value) for key, value in error.items()}

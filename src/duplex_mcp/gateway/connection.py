@@ -7,7 +7,8 @@ and no logs. Whatever arrives during a turn is for that turn's client.
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, suppress
 from contextvars import ContextVar
 from functools import partial
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from duplex_mcp import telemetry
 from duplex_mcp.backends.budget import LARGE_BYTES, MemoryBudget, stored_share
+from duplex_mcp.client.auth import Auth, BearerToken
 from duplex_mcp.client.callbacks import Callbacks, Scope
 from duplex_mcp.client.client import Client
 from duplex_mcp.client.parsing import RawResult
@@ -46,6 +48,10 @@ if TYPE_CHECKING:
     from duplex_mcp.gateway.lists import Fetch, Fetched
 
 RELATED_TASK = "io.modelcontextprotocol/related-task"
+
+MIN_SECRET_LENGTH = 8
+AUTHORIZATIONS_KEPT = 8
+"""How many of a connection's tokens are hidden in errors. A long call may fail after its token was renewed."""
 
 ROOTS_GRACE = 2.0
 """How long a server that asks for roots as it starts waits for a caller whose roots are known."""
@@ -81,10 +87,37 @@ class _Forwarding(Callbacks):
         return project(result, METHODS[method].result or Result, revision) if method in METHODS else result
 
 
+class _ObservedAuth:
+    """Notes the headers that an `Auth` gave, and counts the requests of each call that the upstream did not refuse."""
+
+    def __init__(self, auth: Auth, given: deque[str]) -> None:
+        self._auth, self._given = auth, given
+        for name in ("extensions", "proof_headers", "nonce_received"):  # an `Auth` need not have these
+            if hasattr(auth, name):
+                setattr(self, name, getattr(auth, name))
+
+    async def authorization(self, url: str) -> str | None:
+        if (header := await self._auth.authorization(url)) and header not in self._given:
+            self._given.append(header)
+        if lease := current_lease.get():
+            lease.requests_let_in += 1
+        return header
+
+    async def challenged(self, url: str, *, status: int, www_authenticate: str, sent: str | None) -> bool:
+        if lease := current_lease.get():
+            lease.requests_let_in -= 1
+            lease.was_challenged = True
+        return await self._auth.challenged(url, status=status, www_authenticate=www_authenticate, sent=sent)
+
+
 class UpstreamClient(Client):
     """A `Client` that passes wire data through, never sends a call twice, and leaves tasks to its user."""
 
     def __init__(self, target: Target, connection: "UpstreamConnection", **options: Any) -> None:
+        self._authorizations: deque[str] = deque(maxlen=AUTHORIZATIONS_KEPT)
+        if auth := options["auth"]:
+            auth = BearerToken(auth) if isinstance(auth, str) else auth
+            options["auth"] = _ObservedAuth(auth, self._authorizations)
         super().__init__(target, tasks=False, check_results=False, on_notification=connection.notify, **options)
         self._callbacks = _Forwarding(connection)
         self._listener = connection
@@ -131,12 +164,11 @@ class UpstreamClient(Client):
     def supports(self, capability: str) -> bool:
         return supports(self._opened.connection.capabilities, capability)
 
-    async def secrets(self) -> list[str]:
-        """The values of the headers that it was given, each with and without a scheme such as `Bearer`."""
-        values = [*(self._destination.headers or {}).values()]
-        with suppress(MCPError):
-            values.append(await self._opened.connection.rpc.transport.authorization() or "")
-        return [*values, *(value.rpartition(" ")[2] for value in values)]
+    def without_secrets(self, value: Any, others: Iterable[str] = ()) -> Any:
+        """Some servers quote a request's headers in an error. Each is hidden with and without a scheme like Bearer."""
+        headers = [*(self._destination.headers or {}).values(), *self._authorizations]
+        secrets = [*others, *headers, *(header.rpartition(" ")[2] for header in headers)]
+        return _hidden(value, sorted((s for s in secrets if len(s) >= MIN_SECRET_LENGTH), key=len, reverse=True))
 
     def forward(
         self, method: str, params: JSONObject, timeout: float, on_progress: ProgressCallback | None
@@ -164,6 +196,16 @@ class UpstreamClient(Client):
             return result
         finally:
             connection.rpc.send_cancellation(task_id)
+
+
+def _hidden(value: object, secrets: list[str]) -> object:
+    if isinstance(value, dict):
+        return {key: _hidden(each, secrets) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_hidden(each, secrets) for each in value]
+    for secret in secrets if isinstance(value, str) else ():
+        value = str(value).replace(secret, "[hidden]")
+    return value
 
 
 def _recount(budget: MemoryBudget, counted: int, size: int, *, may_refuse: bool) -> int:
@@ -207,7 +249,17 @@ def in_own_words(error: MCPError) -> UpstreamError:
 class Lease:
     """One call's use of a connection."""
 
-    __slots__ = ("_status", "_steps", "connection", "downstream", "is_over", "recipient", "turn")
+    __slots__ = (
+        "_status",
+        "_steps",
+        "connection",
+        "downstream",
+        "is_over",
+        "recipient",
+        "requests_let_in",
+        "turn",
+        "was_challenged",
+    )
 
     connection: "UpstreamConnection"
     turn: object
@@ -216,8 +268,15 @@ class Lease:
         self.downstream = downstream
         self.recipient = recipient
         self.is_over = False
+        self.was_challenged = False
+        self.requests_let_in = 0
         self._steps = 0
         self._status: object = None
+
+    @property
+    def was_turned_away(self) -> bool:
+        """Whether the upstream answered each of its HTTP requests with 401 or 403, so that it has not run."""
+        return self.was_challenged and not self.requests_let_in
 
     async def progress(self, step: ProgressNotificationParams) -> None:
         self.connection.signs_of_life += 1
@@ -277,6 +336,7 @@ class UpstreamConnection:
         """How many calls, subscriptions and fetches of lists hold it."""
         self.subscriptions = 0
         """How many of those have no end of their own."""
+        self.calls_begun = 0
         self.has_state = False
         """Whether a call has run on it that may have left something there for its owner."""
         self.takes_turns = True
@@ -345,6 +405,7 @@ class UpstreamConnection:
         lease.connection = self
         self._calls[lease] = None
         self.users += 1
+        self.calls_begun += 1
         return True
 
     def end_turn(self, lease: Lease) -> None:
@@ -354,9 +415,17 @@ class UpstreamConnection:
             self._events.turn_ended(self)
 
     @property
+    def has_calls(self) -> bool:
+        return bool(self._calls or self.tasks)
+
+    def loggable(self, error: Exception) -> str:
+        """An error's text, without the credentials that the upstream may have quoted in it."""
+        return self.client.without_secrets(str(error)) if hasattr(self, "client") else str(error)
+
+    @property
     def is_spent(self) -> bool:
         """Whether the calls that it was opened for can no longer use it."""
-        return self.has_abandoned_call and not (self._calls or self.tasks) and self._turn is not _QUIET
+        return self.has_abandoned_call and not self.has_calls and self._turn is not _QUIET
 
     async def _ask_and_step_aside(self, lease: Lease, asking: Callable[[], Awaitable[JSONObject]]) -> JSONObject:
         """A person may take long to answer, or never do so, which must not hold up that owner's other calls."""

@@ -18,7 +18,8 @@ from duplex_mcp.client.timing import Deadline, backoff
 from duplex_mcp.extensions.apps import page_of
 from duplex_mcp.gateway.connection import SPARE, GroupKey, UpstreamConnection, in_own_words
 from duplex_mcp.gateway.downstream import Downstream
-from duplex_mcp.gateway.options import Account, ProxyOptions, UpstreamError, digest, logger
+from duplex_mcp.gateway.login.options import SIGN_IN, SIGN_OUT
+from duplex_mcp.gateway.options import Account, ProxyOptions, UpstreamError, digest, logger, need_in
 from duplex_mcp.gateway.pool import MAX_DELAY, Pool
 from duplex_mcp.limits import MIB
 from duplex_mcp.protocol.errors import (
@@ -81,6 +82,8 @@ class Naming(NamedTuple):
     limit: int = MAX_NAME_LENGTH
     reserved: tuple[str, ...] = ()
     """The starts of names that, with this upstream's prefix, would look like another upstream's."""
+    taken: tuple[str, ...] = ()
+    """The names of the tools that the gateway adds."""
 
 
 class FeatureList:
@@ -112,7 +115,7 @@ class FeatureList:
         except ValueError as error:
             logger.warning("Left out the tool %.100r: %.500s", own_name, error)
             return None
-        if name.startswith(naming.reserved):
+        if name.startswith(naming.reserved) or name in naming.taken:
             name = name_with_digest(own_name, naming.limit)
         if name != own_name:
             data["name"], data["title"] = name, data.get("title") or own_name
@@ -316,10 +319,9 @@ class Lists:
                     group.kept[connection.is_stateless, kind] = Fetched(outcome, time.monotonic())
                     self._budget.offer(group.drop_kept)
             except MCPError as error:
-                if connection.is_open:
-                    logger.warning(
-                        "The upstream server %r did not list its %ss: %.2000s", self._options.name, kind, error
-                    )
+                if connection.is_open and not need_in(error):
+                    name, cause = self._options.name, connection.loggable(error)
+                    logger.warning("The upstream server %r did not list its %ss: %.2000s", name, kind, cause)
                 if isinstance(error, RequestTimeoutError):
                     self._pool.check_health(connection, has_timed_out=True)
                 outcome = in_own_words(error)
@@ -366,9 +368,10 @@ class Lists:
                     content.update(dump(definition))
                     definitions.append(definition)
             has_tasks = client.is_stateless and client.supports(f"extensions.{TASKS}")
-            key = kind, content.digest(), self.naming, has_tasks, any(marks)
+            naming = self.naming._replace(taken=(SIGN_IN, SIGN_OUT)) if self._options.login else self.naming
+            key = kind, content.digest(), naming, has_tasks, any(marks)
             if (features := self._by_content.get(key)) is None:
-                features = self._by_content[key] = FeatureList(kind, definitions, self.naming, has_tasks)
+                features = self._by_content[key] = FeatureList(kind, definitions, naming, has_tasks)
                 features.is_partial = any(marks)
                 weakref.finalize(features, self._budget.release, size)
                 size = 0

@@ -9,12 +9,13 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypedDict, TypeVar, cast
 
-from duplex_mcp.client.auth import BearerToken
+from duplex_mcp.client.auth import Auth, BearerToken
 from duplex_mcp.client.callbacks import resolve
 from duplex_mcp.client.targets import Target
 from duplex_mcp.client.timing import Deadline, escape_record
+from duplex_mcp.gateway.login.options import UpstreamLogin
 from duplex_mcp.protocol.errors import FORBIDDEN, INTERNAL_ERROR, MCPError
 from duplex_mcp.protocol.principal import Principal, rights_of
 from duplex_mcp.server.caller import Caller, owner_of
@@ -36,6 +37,24 @@ class UpstreamError(MCPError):
     """A failure of an upstream, in the gateway's own words, which any client may be told."""
 
 
+class SignInNeed(TypedDict):
+    """What an upstream asked for when it refused a user. It is the `data` of an error, which may cross workers."""
+
+    sign_in_scopes: list[str]
+    metadata_url: str | None
+    may_have_run: bool
+
+
+def sign_in_needed(scopes: Sequence[str] = (), metadata_url: str | None = None) -> UpstreamError:
+    need = SignInNeed(sign_in_scopes=list(scopes), metadata_url=metadata_url, may_have_run=False)
+    return UpstreamError(FORBIDDEN, "You are not signed in to it", need)
+
+
+def need_in(error: BaseException) -> SignInNeed | None:
+    is_need = isinstance(error, UpstreamError) and isinstance(error.data, dict) and "sign_in_scopes" in error.data
+    return cast(SignInNeed, cast(UpstreamError, error).data) if is_need else None
+
+
 @dataclass(frozen=True, kw_only=True, slots=True, repr=False)
 class ProxyOptions:
     """The options of one `Proxy`."""
@@ -52,6 +71,7 @@ class ProxyOptions:
     client_options: dict[str, Any]
     credential_functions: dict[str, Callable[[Principal | None], Any]]
     """By the name of the client's option that each one fills."""
+    login: UpstreamLogin | None
     is_url: bool
     is_command: bool
     is_watched: bool
@@ -68,6 +88,19 @@ class Account:
     """Whether the caller is on a pipe with no principal. Such a caller holds every scope."""
     unused: dict[str, Any] | None = None
     """What the functions for credentials have just returned, until a connection takes it."""
+    make_auth: Callable[[], Auth] | None = None
+    """With `login`, this gives each connection the user's own tokens."""
+
+
+def with_login(account_id: str, login_id: str, owner: str) -> str:
+    """The id of an account that has a user's login. No other user, and no other login of theirs, has the same."""
+    return f"{account_id} {login_id} {owner}"
+
+
+def login_in(account_id: str) -> tuple[str, str]:
+    """The id and the owner of the login in an account's id. Both are empty if it has none."""
+    login_id, _, owner = account_id.partition(" ")[2].partition(" ")
+    return login_id, owner
 
 
 class Accounts:
@@ -76,7 +109,7 @@ class Accounts:
     def __init__(self, options: ProxyOptions) -> None:
         self._options = options
         self._by_rights = OrderedDict[str, Account]()
-        self.fixed = None if options.credential_functions else Account("")
+        self.fixed = None if options.credential_functions or options.login else Account("")
         """The account of every caller, where the credentials are the gateway's own."""
 
     async def of(self, principal: Principal | None, is_trusted: bool) -> Account:
@@ -109,6 +142,8 @@ class Accounts:
         if isinstance(token := values.get("auth"), str):
             function = self._options.credential_functions["auth"]
             values["auth"] = _RenewedToken(token, partial(self._call, function, account))
+        if account.make_auth:
+            values["auth"] = account.make_auth()
         return self._options.client_options | values
 
     async def _call_functions(self, principal: Principal | None) -> dict[str, Any]:

@@ -24,7 +24,17 @@ from duplex_mcp.gateway.connection import (
     in_own_words,
 )
 from duplex_mcp.gateway.downstream import NO_ROOTS, Downstream, LocalRecipient, Recipient
-from duplex_mcp.gateway.options import Account, Accounts, InProcessServer, ProxyOptions, UpstreamError, digest, logger
+from duplex_mcp.gateway.options import (
+    Account,
+    Accounts,
+    InProcessServer,
+    ProxyOptions,
+    UpstreamError,
+    digest,
+    logger,
+    login_in,
+    need_in,
+)
 from duplex_mcp.protocol.errors import (
     CALL_LOST,
     CONNECTION_CLOSED,
@@ -61,6 +71,8 @@ GROUP_BYTES = 2048
 WATCHER = GroupKey("(gateway)", "", "")
 """The key of the connection on which the gateway hears of changes while no caller has one."""
 _STATELESS_HTTP = "stateless"
+_ENDED_LOGIN = "(ended)"
+"""As an account: it has only the news that an owner's state went with their login."""
 REPLACED = "its entry in the gateway's file has changed"
 
 Losses: TypeAlias = dict[GroupKey, dict[str | None, str]]
@@ -249,6 +261,8 @@ class Pool:
             self._ended(connection)
             connection = None
         is_owned = group.key.owner != SHARED
+        if is_call and self._options.login:
+            self._report_ended_login(downstream.owner)
         if is_call and (group.lost or session):
             self._report_loss(group, downstream, connection)
         if not is_owned and self._options.is_command:
@@ -316,6 +330,11 @@ class Pool:
         if cause:
             raise state_lost(cause)
 
+    def _report_ended_login(self, owner: str) -> None:
+        if ended := self._groups.get(GroupKey(owner, _ENDED_LOGIN, "")):
+            self._drop(ended.key)
+            raise state_lost(ended.lost[None])
+
     def _take_spare(self, group: Group, downstream: Downstream, account: Account) -> UpstreamConnection | None:
         if group.key.owner == SHARED or group.seconds_to_wait():
             return None
@@ -371,8 +390,9 @@ class Pool:
             return
         # What has changed on a connection without state has changed for every newcomer.
         for group in () if connection.key.owner not in (SPARE, WATCHER.owner) else self._groups.values():
-            group.kept.pop((True, kind), None)
-            group.kept.pop((False, kind), None)
+            if not self._options.login or group.key.account == connection.key.account:
+                group.kept.pop((True, kind), None)
+                group.kept.pop((False, kind), None)
         if kind != "template":  # one notification stands for resources and templates
             self._announce(connection.key, kind)
 
@@ -386,6 +406,8 @@ class Pool:
     def client_left(self, client: str) -> bool:
         """A session or a pipe has ended. True if it was an owner, whose state then goes with it."""
         self._leave(client)
+        if self._options.login:
+            self.end_accounts(lambda account: login_in(account)[1] == client, "", ends_calls=True)
         was_owner = False
         for variant in ("", _STATELESS_HTTP):
             for account in self.accounts.anonymous_ids():
@@ -407,6 +429,18 @@ class Pool:
             for connection in list(group.connections):
                 self.close(connection)
             self._drop(group.key)
+
+    def end_accounts(self, has_ended: Callable[[str], bool], cause: str, *, ends_calls: bool) -> None:
+        """Drop the connections and lists of the accounts with these ids. With a `cause`, lost state is reported."""
+        for group in [each for each in self._groups.values() if has_ended(each.key.account)]:
+            if cause and (group.lost or any(each.has_state for each in group.connections)):
+                self.inherit({GroupKey(group.key.owner, _ENDED_LOGIN, ""): {None: cause}})
+            for connection in list(group.connections):
+                connection.has_state = False
+                if ends_calls or not connection.has_calls:
+                    self.close(connection)
+            if not group.connections:
+                self._drop(group.key)
 
     # Groups
 
@@ -593,10 +627,12 @@ class Pool:
     def _failed(self, connection: UpstreamConnection, error: Exception) -> UpstreamError:
         """Double the delay of the connection's owner. Those that started before the last failure share in that one."""
         told = in_own_words(error if isinstance(error, MCPError) else MCPError(INTERNAL_ERROR, ""))
+        if need_in(error):  # the upstream works, and its user's next attempt must not be held back
+            return told
         self.note_failure(error, told)
         group, now = self._groups.get(connection.key), time.monotonic()
         if group and connection.started >= group.failed_at:
-            logger.warning("The upstream server %r failed: %.2000s", self._options.name, error)
+            logger.warning("The upstream server %r failed: %.2000s", self._options.name, connection.loggable(error))
             has_recovered = connection.is_open and now - connection.started > MAX_DELAY
             group.delay = min(group.delay * 2, MAX_DELAY) if group.delay and not has_recovered else FIRST_DELAY
             group.failure, group.failed_at = told.message, now

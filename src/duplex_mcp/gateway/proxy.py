@@ -23,9 +23,10 @@ from duplex_mcp.extensions.skills.methods import ForwardsSkills, SkillForwarder,
 from duplex_mcp.extensions.tasks import Tasks
 from duplex_mcp.gateway.calls import OWN_PARAMS, UpstreamRequest, end_to_end
 from duplex_mcp.gateway.lists import Entry, unlisted
+from duplex_mcp.gateway.login.options import SIGN_IN, UpstreamLogin, checked_login
 from duplex_mcp.gateway.mounts import PAGE_READ, GatewayExtension, mounts_of
-from duplex_mcp.gateway.options import Credential, ProxyOptions, UpstreamError
-from duplex_mcp.gateway.upstream import Upstream
+from duplex_mcp.gateway.options import Credential, ProxyOptions, UpstreamError, logger, need_in
+from duplex_mcp.gateway.upstream import SignInFirst, Upstream
 from duplex_mcp.limits import MIB
 from duplex_mcp.logs import escape_controls
 from duplex_mcp.protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, METHOD_NOT_FOUND, MCPError
@@ -34,7 +35,8 @@ from duplex_mcp.protocol.principal import Principal
 from duplex_mcp.protocol.projection import project
 from duplex_mcp.server.context import Context, call_of, params_of, services_of
 from duplex_mcp.server.features.base import KEY_FIELDS, Feature, FeatureKind, Page, Provider
-from duplex_mcp.server.features.include import Lookup, Match, MountedPage, MountPath, Reference
+from duplex_mcp.server.features.catalog import Catalog, providers_in
+from duplex_mcp.server.features.include import BareFeature, Lookup, Match, MountedPage, MountPath, Reference
 from duplex_mcp.server.features.listing import invalid_cursor
 from duplex_mcp.server.runtime.services import current_services
 from duplex_mcp.server.server import Server
@@ -69,6 +71,7 @@ class Proxy(Provider, ForwardsSkills):
         max_timeout: The most seconds to which progress extends a call.
         start_timeout: Seconds for connecting, for a list, and for waiting until a shared connection is free.
         idle_timeout: Seconds after which an unused connection is closed, unless a live session has state on it.
+        login: Each user signs in to the upstream with their own account. True, or an `UpstreamLogin` with settings.
         principal: Whom a `Server` sees as its caller. By default, the gateway's caller.
 
     The other options are those of `Client`.
@@ -89,6 +92,7 @@ class Proxy(Provider, ForwardsSkills):
         max_timeout: float = MAX_TIMEOUT,
         start_timeout: float = 60.0,
         idle_timeout: float = 3600.0,
+        login: bool | UpstreamLogin = False,
         auth: Credential[Auth | str | None] = None,
         headers: Credential[Mapping[str, str] | None] = None,
         env: Credential[Mapping[str, str] | None] = None,
@@ -109,8 +113,9 @@ class Proxy(Provider, ForwardsSkills):
             raise ValueError(f"max_connections must be a positive integer, not {max_connections!r}")
         if not (isinstance(share_roots, bool) or callable(share_roots)):
             raise TypeError(f"share_roots takes a bool, or a function of the caller's Principal, not {share_roots!r}")
+        own_login = checked_login(login, target, auth, headers)
         needs_login = any(callable(each) and not isinstance(each, Auth) for each in (auth, headers, principal))
-        needs_login |= isinstance(target, Server) and target.auth is not None
+        needs_login |= bool(own_login) or (isinstance(target, Server) and target.auth is not None)
         if isinstance(target, Server) and principal is None:
             principal = _same_principal
         if isinstance(target, list | tuple) and target and stderr is None:
@@ -148,12 +153,17 @@ class Proxy(Provider, ForwardsSkills):
             idle_timeout=check_timeout("idle_timeout", idle_timeout),
             client_options=options,
             credential_functions=functions,
+            login=own_login,
             is_url=isinstance(target, str),
             is_command=is_command,
             is_watched=not (is_command or needs_login) and max_connections > 1,
         )
         self._running: dict[int, Upstream] = {}  # by the id of a worker's services
         self.extensions = [Tasks(), SkillsExtension(), GatewayExtension()]
+        if own_login:
+            from duplex_mcp.gateway.login.dialog import SignInExtension
+
+            self.extensions = [*self.extensions, SignInExtension()]
 
     def __repr__(self) -> str:
         return f"<Proxy of {self._options.name!r}>"
@@ -166,11 +176,22 @@ class Proxy(Provider, ForwardsSkills):
             return
         upstream = self._running[id(services)] = Upstream(self._options, services, on_change)
         try:
+            if upstream.logins:
+                from duplex_mcp.gateway.login.dialog import own_tools
+
+                upstream.own_tools = own_tools(upstream)
             await upstream.start()
             yield upstream
         finally:
             del self._running[id(services)]
             await upstream.close()
+
+    async def sign_out(self, subject: str) -> int:
+        """End a user's login at the upstream, on every worker, and revoke its tokens. Returns how many logins ended."""
+        running = [each.logins for each in self._running.values() if each.logins]
+        if not running:
+            raise RuntimeError(f"{self!r} has no login, or is not running. For a script, see `duplex-mcp logins`.")
+        return sum([len(await logins.withdraw_subject(subject)) for logins in running])
 
     async def list(self, kind: FeatureKind, ctx: Context, cursor: str | None) -> Page:
         upstream = self._upstream(ctx)
@@ -179,18 +200,22 @@ class Proxy(Provider, ForwardsSkills):
         if await mounts_of(upstream, ctx).hide_all(ctx, kind):
             return Page([])
         offset = int(cursor or 0)
+        own = await _own_tools_for(upstream, ctx) if upstream.logins and kind == "tool" and not cursor else []
         try:
             entries, more, is_partial = await upstream.page(
                 ctx, kind, offset, bool(cursor or params_of(ctx).get("cursor"))
             )
         except UpstreamError as error:
-            error.upstream = self._options.name
-            raise
+            if not (own or need_in(error)):
+                raise _named(error, upstream, ctx) from None
+            entries, more, is_partial = [], False, not need_in(error)
+            if is_partial:
+                logger.warning("The list of tools lacks those of the upstream server %r: %s", self._options.name, error)
         if entries and call_of(ctx).lists_all_tools and not mounts_of(upstream, ctx).is_wrapped:
             features = _features_for(entries, upstream)
         else:
             features = [_ProxiedFeature(each, upstream) for each in entries]
-        page = MountedPage(features, str(offset + len(entries)) if more else None)
+        page = MountedPage(own + features, str(offset + len(entries)) if more else None)
         page.is_partial = is_partial
         return page
 
@@ -199,13 +224,17 @@ class Proxy(Provider, ForwardsSkills):
         mounts = mounts_of(upstream, ctx)
         if mounts.have_rules and await mounts.hide_all(ctx, kind, key):
             return None
+        if kind == "tool" and key in upstream.own_tools:
+            upstream.downstream_of(ctx)  # which marks the feature as one that depends on the caller
+            return upstream.own_tools[key]
         try:
             if KEY_FIELDS[kind] != "name":
                 return await _find_uri(upstream, ctx, kind, key)
             entry = await upstream.find(ctx, kind, key, upstream.lists.patience)
         except UpstreamError as error:
-            error.upstream = self._options.name
-            raise
+            if need_in(error) and ctx.is_access_check:  # for an answer in a sign-in, rules have only the name
+                return _Unlisted.named(kind, key)
+            raise _named(error, upstream, ctx) from None
         if entry is None:
             return None
         # A wrapper may set a feature's guards for one caller, so it gets an object of its own.
@@ -225,6 +254,33 @@ class Proxy(Provider, ForwardsSkills):
         if (upstream := self._running.get(id(services_of(ctx)))) is None:
             raise MCPError(INTERNAL_ERROR, f"{self!r} is not running: a provider that wraps it must run its lifespan")
         return upstream
+
+
+def options_in(catalog: Catalog) -> list[ProxyOptions]:
+    """The options of each `Proxy` that a server includes, at any depth."""
+    providers = (each for _, provider in catalog.providers() for each in providers_in(provider))
+    return list({id(each): each._options for each in providers if isinstance(each, Proxy)}.values())
+
+
+async def _own_tools_for(upstream: Upstream, ctx: Context) -> list[Feature]:
+    """`sign_in` stays after a sign-in, since a client without forms needs it to gain a further scope."""
+    assert upstream.logins
+    is_signed_in = await upstream.logins.has_login(upstream.login_owner(upstream.downstream_of(ctx)))
+    return [*upstream.own_tools.values()] if is_signed_in else [upstream.own_tools[SIGN_IN]]
+
+
+def _named(error: UpstreamError, upstream: Upstream, ctx: Context) -> MCPError:
+    """The error as it leaves the proxy."""
+    if need := need_in(error):
+        return SignInFirst(upstream, ctx, need)
+    error.upstream = upstream.options.name
+    return error
+
+
+class _Unlisted(BareFeature):
+    """Stands for a feature of which the upstream tells only after a sign-in. It is never run."""
+
+    is_builtin = True
 
 
 def _feature_for(entry: Entry, upstream: Upstream) -> Feature:
@@ -312,7 +368,8 @@ class _ProxiedFeature(Feature):
         try:
             return Completion.from_wire((await self._send(ctx, COMPLETION_COMPLETE, params)).get("completion"))
         except MCPError as error:
-            if error.code == METHOD_NOT_FOUND:  # the gateway declares completion for all its upstreams
+            # The gateway declares completion for all its upstreams.
+            if error.code == METHOD_NOT_FOUND or isinstance(error, SignInFirst):
                 return None
             raise
 
@@ -328,8 +385,7 @@ class _ProxiedFeature(Feature):
         try:
             return await self._upstream.call(ctx, request)
         except UpstreamError as error:
-            error.upstream = self._upstream.options.name
-            raise
+            raise _named(error, self._upstream, ctx) from None
 
 
 # Which upstream a URI belongs to
@@ -354,7 +410,9 @@ async def _find_uri(upstream: Upstream, ctx: Context, kind: FeatureKind, uri: st
     patience = upstream.lists.patience / (1 if asked_by_other is None else 2)
     try:
         entry = await upstream.find(ctx, kind, uri, patience) or (unlisted(uri) if is_linked else None)
-    except UpstreamError:
+    except UpstreamError as error:
+        if need_in(error) and not is_linked:  # each upstream is asked for each URI, which is no reason to sign in
+            return None
         if not (is_linked and asked_by_other is not None):
             raise
         entry = unlisted(uri)  # an upstream that is down still owns its link
@@ -413,8 +471,9 @@ class _Skills:
         try:
             return await self._upstream.skills(ctx, method, params)
         except UpstreamError as error:
-            error.upstream = self._upstream.options.name
-            raise
+            if need_in(error):
+                return None
+            raise _named(error, self._upstream, ctx) from None
 
     async def file(self, uri: str, ctx: Context) -> Feature:
         upstream = self._upstream
@@ -422,6 +481,5 @@ class _Skills:
         try:
             entry = await upstream.find(ctx, "resource", uri, upstream.lists.patience)
         except UpstreamError as error:
-            error.upstream = upstream.options.name
-            raise
+            raise _named(error, upstream, ctx) from None
         return _ProxiedFeature(entry or unlisted(uri), upstream)

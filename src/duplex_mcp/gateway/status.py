@@ -2,6 +2,7 @@
 
 from duplex_mcp.backends.base import SessionRecord
 from duplex_mcp.gateway.downstream import NO_ROOTS, Downstream
+from duplex_mcp.gateway.options import need_in
 from duplex_mcp.gateway.upstream import Upstream
 from duplex_mcp.protocol.errors import LIMIT_EXCEEDED, MCPError
 from duplex_mcp.protocol.jsonrpc import JSONObject
@@ -15,6 +16,8 @@ async def status_of(upstream: Upstream, downstream: Downstream) -> JSONObject:
     try:
         await upstream.ping(downstream)
     except MCPError as error:
+        if need_in(error):
+            return {"name": upstream.options.name, "status": "signed_out"}
         if error.code == LIMIT_EXCEEDED:
             return {"name": upstream.options.name, "status": "full", "error": error.message}
         return {"name": upstream.options.name, "status": "down", "error": error.message}

@@ -7,8 +7,8 @@ import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
-from weakref import WeakValueDictionary
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from weakref import WeakSet, WeakValueDictionary
 
 from cachetools import TTLCache
 
@@ -20,12 +20,14 @@ from duplex_mcp.gateway.calls import UpstreamRequest, forward
 from duplex_mcp.gateway.connection import SHARED, SPARE, GroupKey, Lease, in_own_words
 from duplex_mcp.gateway.downstream import NO_ROOTS, ClientRoots, Downstream, LocalRecipient, Recipient
 from duplex_mcp.gateway.lists import KEPT_SECONDS, Entry, Links, Lists
-from duplex_mcp.gateway.options import Account, ProxyOptions, UpstreamError, digest
+from duplex_mcp.gateway.login.options import LOGIN_CHANGED
+from duplex_mcp.gateway.options import Account, ProxyOptions, SignInNeed, UpstreamError, digest, login_in
 from duplex_mcp.gateway.pool import WATCHER, Losses, Pool, is_user
 from duplex_mcp.gateway.relay import Holders, Relay
 from duplex_mcp.gateway.subscriptions import keep_subscribed, keep_watching_lists, subscribe
 from duplex_mcp.protocol.errors import (
     CALL_LOST,
+    FORBIDDEN,
     INVALID_PARAMS,
     METHOD_NOT_FOUND,
     REQUEST_TIMEOUT,
@@ -50,6 +52,9 @@ from duplex_mcp_types.method_names import (
     SKILLS_LIST,
 )
 
+if TYPE_CHECKING:
+    from duplex_mcp.gateway.login.logins import Logins
+
 START_GRACE = 0.2
 """How long the gateway's start waits for its own connection, so that a nearby upstream's first change is heard."""
 
@@ -62,6 +67,14 @@ _SKILL_RESULTS: dict[str, type[Model]] = {
     SKILLS_GET: skills.GetSkillResult,
     RESOURCES_DIRECTORY_READ: skills.ReadDirectoryResult,
 }
+
+
+class SignInFirst(MCPError):
+    """A request needs its user to sign in to an upstream. The middleware of `SignInExtension` catches it."""
+
+    def __init__(self, source: "Upstream", ctx: Context, need: SignInNeed) -> None:
+        super().__init__(FORBIDDEN, f"You are not signed in to the upstream server {source.options.name!r}")
+        self.source, self.call, self.need = source, call_of(ctx), need
 
 
 class _Retired(NamedTuple):
@@ -84,6 +97,8 @@ class Upstreams:
         self.by_id: dict[str, Upstream] = {}
         self.retired: dict[str, _Retired] = {}
         """By name."""
+        self.closing = WeakSet[Upstream]()
+        """Those that were retired, and may still run calls."""
         self.background = Background()
         """The subscriptions, which outlast an upstream that is replaced."""
         self.roots = ClientRoots(services)
@@ -91,6 +106,7 @@ class Upstreams:
         services.messenger.on("closed", lambda message: self._client_left(message["session"]))
         services.messenger.on("pipe-closed", lambda message: self._client_left(message["pipe"]))
         services.messenger.on("roots", self._roots_changed)
+        services.messenger.on(LOGIN_CHANGED, self._login_changed)
 
     @classmethod
     def of(cls, services: Services) -> "Upstreams":
@@ -120,6 +136,10 @@ class Upstreams:
         for upstream in self.by_id.values() if client else ():
             upstream.client_left(client)
 
+    def _login_changed(self, message: WorkerMessage) -> None:
+        for upstream in [*self.by_id.values(), *self.closing]:
+            upstream.login_changed(message)
+
     def _roots_changed(self, message: WorkerMessage) -> None:
         self.roots.forget(message["session"])
         for upstream in self.by_id.values():
@@ -132,6 +152,9 @@ class Upstream:
     def __init__(self, options: ProxyOptions, services: Services, on_change: Callable[[FeatureKind], None]) -> None:
         self.options = options
         self.services = services
+        self.logins = _logins_of(options, services)
+        self.own_tools: dict[str, Feature] = {}
+        """With `login`, those with which a user signs in and out."""
         self._on_change = on_change
         self._all = Upstreams.of(services)
         self._id = self._all.add(self, options)
@@ -172,6 +195,7 @@ class Upstream:
     def retire(self) -> None:
         """Let running calls finish, and leave all else to the next upstream of this name."""
         del self._all.by_id[self._id]
+        self._all.closing.add(self)
         self._successor = asyncio.get_running_loop().create_future()
         self._all.retired[self.options.name] = _Retired(self._ids, self._pool.losses(), self._successor)
         self._closing = self.services.spawner.spawn(self._pool.close_when_unused())
@@ -204,21 +228,33 @@ class Upstream:
             # Roots name folders on the caller's machine, and some servers widen their access to them.
             allowed, is_local = options.share_roots, not (caller.is_http or caller.owner)
             has_roots = is_local or (allowed if isinstance(allowed, bool) else allowed(caller.principal) is True)
-        if options.credential_functions:
+        if options.credential_functions or options.login:
             call.has_seen_caller = True  # so that each later step of the call is checked with its own token
         owner = caller.owner or caller.local_id or peer.id
         roots = None if has_roots else NO_ROOTS
         return Downstream(owner, bool(caller.owner), caller.is_http, caller.principal, peer, has_roots, roots)
 
-    async def _account_of(self, downstream: Downstream) -> Account:
-        return await self._pool.accounts.of(downstream.principal, not (downstream.is_http or downstream.is_user))
+    def login_owner(self, downstream: Downstream) -> str:
+        """Whose login a request uses. A session without a user will not do, since whoever has its id could use it."""
+        if downstream.is_http and not downstream.is_user:
+            problem = (
+                f"Each user signs in to {self.options.name!r}, and this caller is no user: give the gateway `auth`"
+            )
+            raise UpstreamError(FORBIDDEN, problem)
+        return downstream.owner
+
+    async def _account_of(self, downstream: Downstream, *, needs_login: bool = False) -> Account:
+        account = await self._pool.accounts.of(downstream.principal, not (downstream.is_http or downstream.is_user))
+        if self.logins:
+            return await self.logins.account_of(self.login_owner(downstream), account, needs_login=needs_login)
+        return account
 
     async def _locate(
         self, ctx: Context, *, claims: bool = False, is_call: bool = False
     ) -> tuple[Downstream, Account, str | None]:
         """A request's client, its account, and the other worker that must serve it, if there is one."""
         downstream, pool, options = self.downstream_of(ctx), self._pool, self.options
-        account = pool.accounts.fixed or await self._account_of(downstream)
+        account = pool.accounts.fixed or await self._account_of(downstream, needs_login=claims)
         if options.is_url and not downstream.peer.id:
             if pool.has_stateless is None and (self._holders or claims):
                 await self.lists.opened(downstream, account, options.start_timeout, evict=True)
@@ -251,7 +287,7 @@ class Upstream:
             described = await self.services.keyring.open(fields["principal"], "gateway principal")
             principal = Principal(**described | {"scopes": frozenset(described["scopes"])})
         downstream = Downstream(**fields | {"principal": principal, "peer": SessionRecord(**fields["peer"])})
-        account = await self._account_of(downstream)
+        account = await self._account_of(downstream, needs_login=body["operation"][0] in ("call", "subscribe"))
         match body["operation"]:
             case ["page", kind, offset, is_later, takes_recent]:
                 entries, more, is_partial = await self._page(downstream, account, kind, offset, is_later, takes_recent)
@@ -440,6 +476,13 @@ class Upstream:
         if self._pool.client_left(client) and self._holders:
             self._pool.spawn(self._holders.forget(client))
 
+    def login_changed(self, message: WorkerMessage) -> None:
+        """A login that is withdrawn takes its calls with it. One that is replaced lets them finish."""
+        if self.logins and self.logins.store.id == message["store"]:
+            self._pool.end_accounts(
+                partial(self.logins.ends, message), message["cause"], ends_calls=not message["login"]
+            )
+
     def roots_changed(self, session: str) -> None:
         """A connection that only this session uses hears of it now. Otherwise the session's next call finds another."""
 
@@ -455,21 +498,31 @@ class Upstream:
 
     def _announce(self, key: GroupKey, kind: FeatureKind) -> None:
         """Tell the clients whose list has changed."""
+        owner = login_in(key.account)[1] or key.owner  # with a login, even a spare connection is one user's
 
         async def tell() -> None:
             with suppress(MCPError):
-                if is_user(key.owner):
-                    await Notifier(lambda: [self._all], key.owner).broadcast(LIST_CHANGED[kind])
+                if is_user(owner):
+                    await Notifier(lambda: [self._all], owner).broadcast(LIST_CHANGED[kind])
                 elif sessions := self._pool.sessions_of(key):
                     for session in sessions:
                         await session.notify(LIST_CHANGED[kind], {})
                 else:  # a stateless client on a pipe
                     self._on_change(kind)
 
-        if key.owner in (SPARE, SHARED, WATCHER.owner):
+        if owner in (SPARE, SHARED, WATCHER.owner):
             self._on_change(kind)
         else:
             self._pool.spawn(tell())
+
+
+def _logins_of(options: ProxyOptions, services: Services) -> "Logins | None":
+    if options.login is None:
+        return None
+    from duplex_mcp.gateway.login.logins import Logins
+    from duplex_mcp.gateway.login.store import LoginStore
+
+    return Logins(options, LoginStore(options, services.backend, services.keyring, services.messenger.worker_id))
 
 
 class _Subscriber:

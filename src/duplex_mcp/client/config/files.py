@@ -15,6 +15,7 @@ MAX_FILE_BYTES = 128 * MIB
 """Claude Code keeps its history in the same file as its servers."""
 
 YAML_SUFFIXES = (".yaml", ".yml")
+CONFIG_SUFFIXES = (".json", ".jsonc", ".toml", *YAML_SUFFIXES)
 
 
 class ConfigError(ValueError):

@@ -237,6 +237,7 @@ class AuthorizationServer(Document):
     token_endpoint: str
     authorization_endpoint: str | None = None
     registration_endpoint: str | None = None
+    revocation_endpoint: str | None = None
     scopes_supported: list[str] = Field(default_factory=list)
     grant_types_supported: list[str] | None = None
     code_challenge_methods_supported: list[str] | None = None

@@ -28,6 +28,7 @@ from duplex_mcp.client.oauth.discovery import (
     Options,
     Web,
     discover,
+    find_server,
     read_challenge,
     same_issuer,
     secure_url,
@@ -46,7 +47,7 @@ _ALGORITHMS = (*_CURVES, "PS256", "RS256")
 ASSERTION_LIFETIME = 120
 _ASSERTION_ALGORITHMS = {"RSA": "RS256", "P-256": "ES256", "P-384": "ES384", "P-521": "ES512", "Ed25519": "Ed25519"}
 
-_SECRET_FIELDS = ("code", "code_verifier", "refresh_token", "client_assertion", "assertion", "subject_token")
+_SECRET_FIELDS = ("code", "code_verifier", "refresh_token", "client_assertion", "assertion", "subject_token", "token")
 _CLIENT_ERRORS = ("invalid_client", "invalid_request", "unauthorized_client")
 # Any other type is used as a bearer token: some providers put "user" or "bot" there.
 _NOT_BEARER = ("dpop", "mac", "pop", "n_a")
@@ -265,24 +266,43 @@ class TokenClient:
 
     async def request(self, terms: GrantTerms, form: Mapping[str, str], secret: str | None) -> dict[str, object]:
         """The body of a successful answer."""
+        return await self._request(terms.token_endpoint, "issue", terms, form, secret)
+
+    async def revoke(self, grant: Grant, secret: str | None) -> bool:
+        """End a grant at its authorization server (RFC 7009). False if that has no way to do so."""
+        server = await find_server(self.web, grant.issuer, allow_tenant_alias=self.options.allow_tenant_alias)
+        if not (endpoint := server and server.revocation_endpoint):
+            return False
+        if grant.refresh_token:
+            form = {"token": grant.refresh_token, "token_type_hint": "refresh_token"}
+            await self._request(endpoint, "revoke", grant, form, secret)
+        try:
+            form = {"token": grant.access_token, "token_type_hint": "access_token"}
+            await self._request(endpoint, "revoke", grant, form, secret)
+        except OAuthError:
+            if not grant.refresh_token:  # a server need only revoke refresh tokens, and may have ended both at once
+                raise
+        return True
+
+    async def _request(
+        self, endpoint: str, verb: str, terms: GrantTerms, form: Mapping[str, str], secret: str | None
+    ) -> dict[str, object]:
         attempts = _client_authentications(terms.client, secret)
         refusals = []
         for basic, fields in attempts:
-            answer = await self._post(terms, {**form, **fields}, basic)
+            answer = await self._post(endpoint, terms, {**form, **fields}, basic)
             if answer.body.get("error") not in _CLIENT_ERRORS:
                 break
             refusals.append(answer)
         else:
             answer = refusals[0]
         if answer.status >= 300 or answer.body.get("error"):
-            summary = f"{terms.issuer[:200]!r} refused to issue a token (HTTP {answer.status})"
+            summary = f"{terms.issuer[:200]!r} refused to {verb} a token (HTTP {answer.status})"
             secrets = [*(basic for basic, _ in attempts), secret, *map(form.get, _SECRET_FIELDS)]
             raise error_from_response(summary, answer.body, secrets)
         return answer.body
 
-    async def _post(self, terms: GrantTerms, form: Mapping[str, str], basic: str | None) -> Answer:
-        endpoint = terms.token_endpoint
-
+    async def _post(self, endpoint: str, terms: GrantTerms, form: Mapping[str, str], basic: str | None) -> Answer:
         def headers_for(url: URL) -> dict[str, str]:
             headers = {"Content-Type": "application/x-www-form-urlencoded"}
             if basic:
@@ -415,7 +435,7 @@ class TokenManager:
                 return True
             kept = previous.scopes
             asked = {scope: at for scope, at in (previous.asked_at or {}).items() if time.time() - at < STEP_UP_PAUSE}
-        scopes = _select_scopes(kept, self._options.scopes, challenge.scopes, found.protected.scopes_supported)
+        scopes = select_scopes(kept, self._options.scopes, challenge.scopes, found.protected.scopes_supported)
         wanted = [scope for scope in challenge.scopes if scope in scopes] or scopes
         if status == 403 and asked is not None and all(scope in asked for scope in wanted):
             return False
@@ -478,7 +498,7 @@ class TokenManager:
         return f"{self._grant.token_type or 'Bearer'} {self._grant.access_token}" if self._grant else None
 
 
-def _select_scopes(kept: list[str], own: list[str], challenged: list[str], advertised: list[str]) -> list[str]:
+def select_scopes(kept: list[str], own: list[str], challenged: list[str], advertised: list[str]) -> list[str]:
     if any(scope.endswith("/.default") for scope in own):
         return own  # At Microsoft Entra this stands for all of an API's scopes, and cannot be combined with one.
     scopes = list(dict.fromkeys([*kept, *own, *(challenged or ([] if own else advertised))]))

@@ -147,6 +147,7 @@ class Keyring:
     """The server's `secret_keys`, or else the secret that the backend shares between workers."""
 
     def __init__(self, secret_keys: Sequence[bytes], backend: Backend) -> None:
+        self.has_own_keys = bool(secret_keys)
         self._secret_keys = secret_keys
         self._backend = backend
         self._sealer: StateSealer | None = None
