@@ -41,7 +41,8 @@ class BearerAuth:
         resource: The URL at which clients reach this server. Tokens must be issued for it.
         authorization_servers: The issuers from which clients get tokens.
         verifier: A JWTVerifier, an IntrospectionVerifier, or an async function that gives a token's Principal,
-            or None to refuse it. With NamedTokens there is no OAuth, so leave out the two options above.
+            or None to refuse it. NamedTokens needs neither option above, nor does a JWTVerifier that has a fixed
+            key and an `audience`.
         scopes: Those that every request needs. A tool adds its own with `@server.tool(scopes=[...])`.
         implied_scopes: For each broad scope, the narrower ones that it includes.
     """
@@ -55,7 +56,10 @@ class BearerAuth:
         scopes: Sequence[str] = (),
         implied_scopes: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
-        is_oauth = bool(resource or authorization_servers) or not isinstance(verifier, NamedTokens)
+        needs_oauth = (
+            verifier.needs_oauth if isinstance(verifier, JWTVerifier) else not isinstance(verifier, NamedTokens)
+        )
+        is_oauth = bool(resource or authorization_servers) or needs_oauth
         self.resource = _checked_url("resource", resource) if is_oauth else ""
         """Empty if no authorization server issues the tokens. No metadata is then published."""
         self.scopes = split_names(scopes)

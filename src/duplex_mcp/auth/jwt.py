@@ -1,4 +1,4 @@
-"""Verifying JWTs with an issuer's published keys. joserfc is an extra, so it is imported late."""
+"""Verifying JWTs with an issuer's published keys, or with a fixed one. joserfc is an extra, so it is imported late."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ from duplex_mcp.auth.issuer import (
     require_issuer,
     secure_url,
 )
+from duplex_mcp.auth.keys import PublicKey, algorithms_of, fixed_keys, public_key_algorithms
 from duplex_mcp.protocol.errors import UNAVAILABLE, MCPError
 from duplex_mcp.protocol.jsonrpc import JSONObject
 from duplex_mcp.protocol.principal import Principal
@@ -47,13 +48,47 @@ OUTAGE_SECONDS = 3600.0  # for how long past their lifetime keys serve, while ne
 REMEMBERED_BYTES = 8 * 2**20  # of the tokens that a verifier need not verify again
 
 
-def public_key_algorithms() -> list[str]:
-    from joserfc.jws import JWSRegistry
+class Keys:
+    """The keys that may sign a JWT, and the only algorithms that they may use."""
 
-    return [name for name in JWSRegistry.algorithms if name != "none" and not name.startswith("HS")]
+    def __init__(self, algorithms: Sequence[str], keys: Sequence[Key] = ()) -> None:
+        from joserfc.jws import JWSRegistry
+
+        self._algorithms = list(algorithms)
+        self._registry = JWSRegistry(algorithms=self._algorithms, strict_check_header=False)
+        self._registry.max_header_length = 16 * 1024  # room for a certificate chain
+        self._keys = keys
+
+    @property
+    def version(self) -> float | None:
+        """A value that changes when the keys may have. None while they are due to be fetched."""
+        return 0.0
+
+    async def signed_claims(self, token: str) -> JSONObject:
+        """The claims of a JWT that one of the keys signed. Raises TokenError, or MCPError during an outage."""
+        from joserfc import jws, jwt
+        from joserfc.errors import JoseError
+
+        try:
+            header = jws.extract_compact(token.encode(), registry=self._registry).headers()
+            if header["alg"] not in self._algorithms:
+                raise mismatch("alg", header["alg"], self._algorithms)
+            if not (keys := await self._find(header.get("kid"))):
+                raise mismatch("kid", header.get("kid"), [key.kid for key in self._keys])
+            *others, last = [key for key in keys if header["alg"] in algorithms_of(key)] or keys[:1]
+            for key in others:
+                with suppress(JoseError):
+                    return {**jwt.decode(token, key, registry=self._registry).claims}
+            return {**jwt.decode(token, last, registry=self._registry).claims}
+        except (JoseError, ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+            raise TokenError(f"expected a JWT that the issuer signed, got {type(error).__name__}") from None
+
+    async def _find(self, kid: object) -> list[Key]:
+        """The keys that a token with this id may be signed by. A PEM or a secret has no id."""
+        return [key for key in self._keys if kid is None or key.kid in (None, kid)]
 
 
-class IssuerKeys:
+class IssuerKeys(Keys):
     """A cache of the key set at the URL that `locate` gives."""
 
     def __init__(
@@ -63,38 +98,16 @@ class IssuerKeys:
         lifetime: float = KEY_LIFETIME,
         refetch_interval: float = REFETCH_INTERVAL,
     ) -> None:
-        from joserfc.jws import JWSRegistry
-
-        self._algorithms = list(algorithms)
-        self._registry = JWSRegistry(algorithms=self._algorithms, strict_check_header=False)
-        self._registry.max_header_length = 16 * 1024  # room for a certificate chain
+        super().__init__(algorithms)
         self._locate = locate
         self._lifetime = lifetime
         self._refetch_interval = refetch_interval
-        self._keys: list[Key] = []
         self._fetched_at = self._tried_at = -inf
         self._fetching = asyncio.Lock()
 
     @property
     def version(self) -> float | None:
-        """A value that changes with each fetch. None while the keys are due to be fetched."""
         return self._fetched_at if time.monotonic() - self._fetched_at <= self._lifetime else None
-
-    async def signed_claims(self, token: str) -> JSONObject:
-        """The claims of a JWT that one of the keys signed. Raises TokenError, or MCPError during an outage."""
-        from joserfc import jws, jwt
-        from joserfc.errors import JoseError
-        from joserfc.jwk import KeySet
-
-        try:
-            header = jws.extract_compact(token.encode(), registry=self._registry).headers()
-            if header["alg"] not in self._algorithms:
-                raise mismatch("alg", header["alg"], self._algorithms)
-            if not (keys := await self._find(header.get("kid"))):
-                raise mismatch("kid", header.get("kid"), [key.kid for key in self._keys])
-            return {**jwt.decode(token, KeySet(keys), registry=self._registry).claims}
-        except (JoseError, ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
-            raise TokenError(f"expected a JWT that the issuer signed, got {type(error).__name__}") from None
 
     async def _find(self, kid: object) -> list[Key]:
         """The keys with this id. During an outage an unknown id proves nothing, so it raises."""
@@ -156,7 +169,9 @@ class JWTVerifier:
     Args:
         issuer: What `iss` must be, exactly.
         jwks_url: Where the keys are. By default, where the issuer's metadata says.
-        algorithms: The only ones accepted. They must use public keys.
+        public_key: A fixed key, in place of fetching: a PEM key or certificate, a JWK, or a set of JWKs.
+        secret: A secret of at least 32 bytes that the issuer signs with, in place of public keys.
+        algorithms: The only ones accepted. By default RS256, or the usual one for a fixed key, and HS256 for a secret.
         audience: What `aud` must name, where that is not BearerAuth's `resource`. Of several, any one will do.
         client_ids: The only clients whose tokens are accepted. Theirs may lack `aud`, as Cognito's do.
         scope_claims: The claims whose values together are the scopes. By default `scope`, or else `scp`.
@@ -169,7 +184,9 @@ class JWTVerifier:
         *,
         issuer: str,
         jwks_url: str | None = None,
-        algorithms: Sequence[str] = ("RS256",),
+        public_key: PublicKey | None = None,
+        secret: str | bytes | None = None,
+        algorithms: Sequence[str] | None = None,
         audience: str | Sequence[str] | None = None,
         client_ids: Sequence[str] | None = None,
         scope_claims: Sequence[ClaimPath] | None = None,
@@ -177,23 +194,32 @@ class JWTVerifier:
         refetch_interval: float = REFETCH_INTERVAL,
     ) -> None:
         require_extra("JWTVerifier", "joserfc")
-        algorithms, usable = as_tuple(algorithms), public_key_algorithms()
-        if not algorithms or set(algorithms) - set(usable):
-            raise ValueError(f"algorithms takes some of {', '.join(usable)}, not {list(algorithms)}")
+        if sum(each is not None for each in (jwks_url, public_key, secret)) > 1:
+            raise ValueError("Give only one of jwks_url, public_key and secret")
         if not issuer:
             raise ValueError("issuer must be the `iss` of the tokens, and is empty")
         if client_ids is not None and not as_tuple(client_ids):
             raise ValueError("client_ids is empty: name a client, or leave it out to accept any")
-        if jwks_url is None:
-            secure_url("Without jwks_url, issuer", issuer)
+        chosen = None if algorithms is None else as_tuple(algorithms)
+        has_fixed_key = public_key is not None or secret is not None
+        if has_fixed_key:
+            self._keys = Keys(*fixed_keys(public_key, secret, chosen))
         else:
-            secure_url("jwks_url", jwks_url)
+            chosen, usable = ("RS256",) if chosen is None else chosen, public_key_algorithms()
+            if not chosen or set(chosen) - set(usable):
+                raise ValueError(f"algorithms takes some of {', '.join(usable)}, not {list(chosen)}")
+            if jwks_url is None:
+                secure_url("Without jwks_url, issuer", issuer)
+            else:
+                secure_url("jwks_url", jwks_url)
+            self._keys = IssuerKeys(self._locate_keys, chosen, key_lifetime, refetch_interval)
+        self.needs_oauth = not (has_fixed_key and as_tuple(audience))
+        """False if it has its own key and audience, so that BearerAuth needs no authorization server."""
         self._issuer = issuer
         self._jwks_url = jwks_url
         self._audiences = as_tuple(audience)
         self._client_ids = as_tuple(client_ids)
         self._scope_claims = [scope_claims] if isinstance(scope_claims, str) else scope_claims
-        self._keys = IssuerKeys(self._locate_keys, algorithms, key_lifetime, refetch_interval)
         self._verified: OrderedDict[bytes, _Verified] = OrderedDict()  # by the token's digest, the oldest first
         self._verified_bytes = 0
 

@@ -29,7 +29,8 @@ from duplex_mcp.auth.issuer import (
     secure_url,
     subject_of,
 )
-from duplex_mcp.auth.jwt import IssuerKeys, public_key_algorithms
+from duplex_mcp.auth.jwt import IssuerKeys
+from duplex_mcp.auth.keys import public_key_algorithms
 from duplex_mcp.auth.login.settings import LoginSealer, ProtectedServer, with_query
 from duplex_mcp.protocol.errors import MCPError
 from duplex_mcp.protocol.jsonrpc import JSONObject
