@@ -232,3 +232,20 @@ async def test_a_result_without_content(scripted, result, texts):
     async with Client(scripted.url) as client:
         read = await client.call_tool("any")
     assert ([block.text for block in read.content], read.is_error) == (texts, result.get("isError"))
+
+
+async def test_a_lone_surrogate_fails_a_result_and_costs_a_list_only_its_entry(scripted, caplog):
+    cut = "cut \ud83d"
+    scripted.script["tools/call"] = [
+        returns({"content": [{"type": "text", "text": cut}]}),
+        returns({"content": [], "structuredContent": {"description": cut, "ratio": float("nan")}}),
+    ]
+    scripted.script["tools/list"] = [returns({"tools": [tool("kept", description=cut), tool(cut)]})]
+    async with Client(scripted.url) as client:
+        assert [(each.name, each.description) for each in (await client.list_tools()).tools] == [("kept", "cut \ufffd")]
+        assert "tools.1.name holds text that is not valid Unicode" in caplog.text
+        for place in ("content.0.text", "structuredContent.description"):
+            with pytest.raises(MCPError, match=f"result.{place} holds text that is not valid Unicode") as raised:
+                await client.call_tool("kept")
+            assert "cut \ufffd" in str(raised.value.data["result"])
+        assert await text_of(client) == "done"

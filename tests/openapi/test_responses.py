@@ -68,7 +68,8 @@ async def test_no_schema_is_promised_if_a_success_may_be_empty(api):
     [
         ("text/csv; charset=latin-1", b"caf\xe9", {"type": "text", "text": "café"}),
         ("application/json", b"{broken", {"type": "text", "text": "{broken"}),
-        ("Application/JSON", b'\xef\xbb\xbf["\\ud800"]', {"type": "text", "text": '["\ufffd"]'}),
+        ("Application/JSON", b'\xef\xbb\xbf["a"]', {"type": "text", "text": '["a"]'}),
+        ("application/json", b'["\\ud800"]', {"type": "text", "text": '["\\ud800"]'}),
         ("image/png", b"\0\xff", {"type": "image", "data": "AP8=", "mimeType": "image/png"}),
         ("audio/wav", b"\0\xff", {"type": "audio", "data": "AP8=", "mimeType": "audio/wav"}),
     ],

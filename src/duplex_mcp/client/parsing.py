@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from types import TracebackType
 from typing import Any, TypeVar, cast
@@ -14,6 +14,7 @@ from duplex_mcp.protocol import jsonrpc
 from duplex_mcp.protocol.errors import INVALID_PARAMS, LIMIT_EXCEEDED, PARSE_ERROR, MCPError
 from duplex_mcp.protocol.jsonrpc import JSONObject
 from duplex_mcp.protocol.validation import JSONValidator
+from duplex_mcp.protocol.values import replace_surrogates, surrogate_in
 from duplex_mcp_types import Implementation, matrix
 from duplex_mcp_types.base import Model
 from duplex_mcp_types.json_data import parse_float
@@ -38,6 +39,7 @@ MAX_NAMED_ENTRIES = 10
 MAX_INVALID_ENTRIES = 10_000
 
 _CATALOGS = frozenset({"tools", "prompts", "resources", "resourceTemplates", "skills"})
+_PROSE = frozenset({"description", "title", "instructions", "message"})
 _CACHE_HINTS = frozenset({"cacheScope", "ttlMs"})
 
 
@@ -69,17 +71,56 @@ class NotUTF8Error(MCPError):
         self.mended = mended
 
 
-def parse(data: bytes) -> Any:
-    """Parse JSON, also with the NaN and raw control characters that some encoders write."""
+def parse(data: bytes, on_mended: Callable[[bytes], None] | None = None) -> Any:
+    """Parse JSON, also with the NaN and raw control characters that some encoders write.
+
+    `on_mended` gets a message in which lone surrogates became U+FFFD.
+    """
     try:
-        return jsonrpc.load(data)
+        return jsonrpc.load(data, on_mended)
     except MCPError as error:
         try:
-            return json.loads(data.decode("utf-8-sig"), strict=False, parse_float=parse_float)
+            sent = _as_sent(data)
         except UnicodeDecodeError as undecodable:
             raise NotUTF8Error(undecodable, parse(data.decode(errors="replace").encode())) from None
         except (ValueError, RecursionError):
             raise error from None
+    if (mended := replace_surrogates(sent)) is not sent and on_mended:
+        on_mended(data)
+    return mended
+
+
+def _as_sent(data: bytes) -> Any:
+    return json.loads(data.decode("utf-8-sig"), strict=False, parse_float=parse_float)
+
+
+def changed_values(data: bytes, items: Sequence[Any]) -> list[MCPError | None]:
+    """For each item of a message that `parse` mended, the error if a value has changed. Prose is not a value.
+
+    An entry of a list that has changed is taken out of its item, so that it does not cost the whole list.
+    """
+    sent = _as_sent(data)
+    problems = map(_changed_value, sent if type(sent) is list else [sent], items)
+    return [MCPError(PARSE_ERROR, problem) if problem else None for problem in problems]
+
+
+def _changed_value(sent: object, item: Any) -> str | None:
+    match sent:
+        case {"method": _, "params": params}:
+            return surrogate_in(params, "params", except_in=_PROSE)
+        case {"result": {"capabilities": _} | {"resultType": "input_required"} as result}:
+            return surrogate_in(result, "result", except_in=_PROSE)
+        case {"result": dict(result)} if lists := [key for key in _CATALOGS if type(result.get(key)) is list]:
+            for key in lists:
+                problems = [surrogate_in(each, f"{key}.{n}", except_in=_PROSE) for n, each in enumerate(result[key])]
+                if problem := next(filter(None, problems), None):
+                    logger.warning("The server's list has entries that are left out: %s", problem)
+                kept = zip(item["result"][key], problems, strict=True)
+                item["result"][key] = [each for each, problem in kept if not problem]
+            return surrogate_in({**result, **dict.fromkeys(lists)}, "result")
+        case {"result": result}:
+            return surrogate_in(result, "result")
+    return None
 
 
 def may_be_an_answer(data: bytes) -> bool:

@@ -13,6 +13,7 @@ from duplex_mcp.client.callbacks import MAX_QUESTIONS, MAX_SERVER_REQUESTS, Call
 from duplex_mcp.client.parsing import (
     NotUTF8Error,
     Upstream,
+    changed_values,
     id_in_unreadable,
     may_be_an_answer,
     parse,
@@ -382,8 +383,8 @@ class Inbound:
             case _:
                 self._warn("Ignored a message from the server: %s", error)
 
-    async def refuse_not_utf8(self, item: object, error: MCPError, stream_of: OutgoingCall | None) -> bool:
-        """Fail a result or a request that was not UTF-8. False for a log or an error, which is still delivered."""
+    async def refuse_changed(self, item: object, error: MCPError, stream_of: OutgoingCall | None) -> bool:
+        """Fail a result or a request whose text had to be changed. A log or an error is still delivered: False."""
         match item:
             case {"method": _, "id": str(id) | int(id)}:
                 await self._responder.respond(id, error)
@@ -577,19 +578,22 @@ class RPC:
         if self.hooks.on_message and not self.ended.done():
             await self.hooks.message("received", data)
         not_utf8 = None
+        mended: list[bytes] = []
         try:
-            parsed = parse(data)
+            parsed = parse(data, mended.append)
         except NotUTF8Error as error:
             parsed, not_utf8 = error.mended, error
         except MCPError as error:
             self._inbound.handle_unreadable(data, error, call)
             return
         items = parsed if type(parsed) is list else (parsed,)
+        changes = changed_values(data, items) if mended else None
         size = 0  # each item's share of the message, measured only if one has to be queued
         for index, item in enumerate(items):
             if index:
                 await self._pacer.step()
-            if not_utf8 and await self._inbound.refuse_not_utf8(item, not_utf8, call):
+            changed = changes[index] if changes else not_utf8
+            if changed and await self._inbound.refuse_changed(item, changed, call):
                 continue
             try:
                 if (message := self._inbound.handle_response(item, call)) and not self.ended.done():

@@ -128,10 +128,14 @@ def _body_result(response: Response, uri: str, wrapped: bool) -> JSONObject:
 def _text_result(text: str, media_type: str, wrapped: bool) -> JSONObject:
     if is_json(media_type):
         with suppress(MCPError):  # what is not JSON, such as NaN, is passed on as the text that it is
-            data = load(text.encode())
+            data = load(text.encode(), _refuse_change)
             structured = {"result": data} if wrapped or not isinstance(data, dict) else data
             return {"content": [text_block(write_json(data).decode())], "structuredContent": structured}
     return {"content": [text_block(text)]}
+
+
+def _refuse_change(body: bytes) -> None:
+    raise ValueError("it holds a lone surrogate")
 
 
 class Transport(Protocol):

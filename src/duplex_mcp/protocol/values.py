@@ -6,6 +6,7 @@ import json
 import math
 import operator
 import re
+from collections.abc import Container
 from itertools import islice
 from pathlib import PurePath
 from typing import Any
@@ -160,6 +161,22 @@ def to_json_data(value: Any, place: str = "value", *, reveal_secrets: bool = Fal
     finally:
         reveals_secrets.reset(token)
     return data
+
+
+def surrogate_in(data: Any, place: str, *, except_in: Container[str] = ()) -> str | None:
+    """What to say of the first lone surrogate in JSON data, if it has one. Texts under the keys `except_in` pass."""
+    pending: list[tuple[Any, Any]] = [(data, None)]  # each with its path, as a linked list
+    while pending:
+        value, path = pending.pop()
+        if _has_surrogate(value):
+            steps = []
+            while path:
+                step, path = path
+                steps.append(f".{step}")
+            return f"{place}{''.join(reversed(steps)):.200} holds text that is not valid Unicode"
+        members = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+        pending += [(each, (key, path)) for key, each in members if not (type(each) is str and key in except_in)][::-1]
+    return None
 
 
 def _has_surrogate(value: object) -> bool:

@@ -28,7 +28,7 @@ from duplex_mcp.protocol.jsonrpc import (
     read_message,
 )
 from duplex_mcp.protocol.validation import describe_problems
-from duplex_mcp.protocol.values import to_json_data
+from duplex_mcp.protocol.values import surrogate_in
 from duplex_mcp_types import Model
 from duplex_mcp_types.json_data import rewritten
 from duplex_mcp_types.matrix import (
@@ -48,6 +48,8 @@ if TYPE_CHECKING:
 Batch: TypeAlias = list[Message | EnvelopeError]
 Incoming: TypeAlias = Message | Batch
 
+_EXACT_PARAMS = frozenset({"name", "arguments", "uri", "inputResponses"})
+
 _ID = rb'"id": ?(0|-?[1-9]\d{0,19}|"[\w.:-]{1,200}")'
 _FIRST_ID = re.compile(rb'\{ ?(?:"\w+": ?"[^"\\]{0,200}", ?){0,2}' + _ID)
 _LAST_ID = re.compile(rb", ?" + _ID + rb" ?\}$")
@@ -56,7 +58,10 @@ _LAST_ID = re.compile(rb", ?" + _ID + rb" ?\}$")
 def read_incoming(body: bytes, limits: Limits) -> Incoming:
     if is_too_dense(body, limits.extra_containers):
         raise limit_exceeded("extra_containers", limits.extra_containers)
-    data = load(body, _refuse_changed_arguments)
+    mended: list[bytes] = []
+    data = load(body, mended.append)
+    if mended:
+        _refuse_changed_values(json.loads(mended[0]), data)  # this parser keeps lone surrogates
     might_nest = len(body) > 2 * limits.nesting and body.count(b"{") + body.count(b"[") > limits.nesting
     if might_nest and isinstance(data, dict | list) and is_deeper(data, limits.nesting):
         raise limit_exceeded("nesting", limits.nesting)
@@ -68,17 +73,19 @@ def read_incoming(body: bytes, limits: Limits) -> Incoming:
     return incoming
 
 
-def _refuse_changed_arguments(body: bytes) -> None:
-    """A handler must not act on a name or a text that differs from the one that was sent."""
-    data = json.loads(body)  # this parser keeps lone surrogates
-    for message in data if type(data) is list else [data]:
+def _refuse_changed_values(sent: Any, read: Any) -> None:
+    """A handler must not act on a name, a text or an answer that differs from the one that was sent."""
+    for message, as_read in zip(sent, read, strict=True) if type(sent) is list else [(sent, read)]:
         match message:
-            case {"id": str(id) | int(id), "method": str(method), "params": dict(params)}:
-                names = params.keys() & {"arguments", "uri"} if method in METHODS else params.keys() - {"_meta"}
-                try:
-                    to_json_data({name: params[name] for name in names}, "params")
-                except ValueError as error:
-                    raise EnvelopeError(str(error), id if message is data else None) from None
+            case {"method": str(method), "params": dict(params)}:
+                names = params.keys() & _EXACT_PARAMS if method in METHODS else params.keys() - {"_meta"}
+                if problem := surrogate_in({name: params[name] for name in names}, "params"):
+                    id = as_read.get("id")
+                    raise EnvelopeError(problem, id if message is sent and is_id(id) else None)
+            case {"result": dict(result)} if problem := surrogate_in({**result, "_meta": None}, "result"):
+                # As an error it ends the question. A refusal would leave the handler waiting.
+                del as_read["result"]
+                as_read["error"] = MCPError(INVALID_PARAMS, f"The client's answer cannot be read: {problem}").to_wire()
 
 
 def _read_batch(members: list[object], limits: Limits) -> Batch:
