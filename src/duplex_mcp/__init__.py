@@ -12,6 +12,7 @@ __all__ = [
     "ConnectionClosedError",
     "Context",
     "Declined",
+    "Depends",
     "Extension",
     "Feature",
     "FeatureKind",
@@ -38,6 +39,7 @@ __all__ = [
     "Store",
     "ToolError",
     "ToolRule",
+    "current_context",
 ]
 
 if TYPE_CHECKING:
@@ -54,9 +56,10 @@ if TYPE_CHECKING:
         ToolError,
     )
     from duplex_mcp.protocol.principal import Principal
-    from duplex_mcp.server.context import Context
+    from duplex_mcp.server.context import Context, current_context
     from duplex_mcp.server.extension import Extension
     from duplex_mcp.server.features.base import Cache, Feature, FeatureKind, Page, Provider
+    from duplex_mcp.server.features.dependencies import Depends
     from duplex_mcp.server.features.options import Header
     from duplex_mcp.server.features.results import Audio, Image
     from duplex_mcp.server.features.tool_rules import ArgumentRule, ToolRule
@@ -76,9 +79,10 @@ else:
         "duplex_mcp.limits": ["Limits"],
         "duplex_mcp.protocol.errors": [name for name in __all__ if name.endswith("Error")],
         "duplex_mcp.protocol.principal": ["Principal"],
-        "duplex_mcp.server.context": ["Context"],
+        "duplex_mcp.server.context": ["Context", "current_context"],
         "duplex_mcp.server.extension": ["Extension"],
         "duplex_mcp.server.features.base": ["Cache", "Feature", "FeatureKind", "Page", "Provider"],
+        "duplex_mcp.server.features.dependencies": ["Depends"],
         "duplex_mcp.server.features.results": ["Audio", "Image"],
         "duplex_mcp.server.features.options": ["Header"],
         "duplex_mcp.server.features.tool_rules": ["ArgumentRule", "ToolRule"],

@@ -1,13 +1,14 @@
+import dataclasses
 import datetime
 import enum
 from decimal import Decimal
-from typing import Literal
+from typing import Annotated, Literal, TypedDict
 
 import pytest
 from pydantic import BaseModel, Field, create_model
 
 from duplex_mcp import Context, Form, MissingCapabilityError
-from tests.support.wire import SESSION, accept
+from tests.support.wire import SESSION, accept, text_of
 
 
 class Size(enum.Enum):
@@ -117,3 +118,67 @@ async def test_formats_are_checked(elicit):
     form = Form().string("day", format="date").string("at", format="date-time").string("site", format="uri")
     _, error = await elicit(form, accept(day="tomorrow", at="2026-01-02T03:04:05Z", site="https://example.com"))
     assert error.message.count("\n") == 1 and "- day:" in error.message
+
+
+@dataclasses.dataclass
+class Point:
+    x: int
+
+
+class Named(TypedDict):
+    name: str
+
+
+async def test_one_value_or_a_plain_class(server, connect, era):
+    forms = []
+
+    @server.tool
+    async def ask(ctx: Context) -> str:
+        return repr((await ctx.elicit("Which?", forms.pop())).content)
+
+    client = await connect(server, era)
+    choices = {"type": "string", "enum": ["b", "a"]}
+    for form, field, given, expected in [
+        (str, {"type": "string"}, "", ""),
+        (int, {"type": "integer"}, 3, 3),
+        (float, {"type": "number"}, 0.5, 0.5),
+        (bool, {"type": "boolean"}, False, False),
+        (["b", "a"], choices, "a", "a"),
+        (("b", "a"), choices, "a", "a"),
+        (Literal["b", "a"], choices, "a", "a"),
+        (list[Literal["b", "a"]], {"type": "array", "items": choices}, ["a"], ["a"]),
+        ({"s": "Short"}, {"type": "string", "oneOf": [{"const": "s", "title": "Short"}]}, "s", "s"),
+        (Size, {"type": "string", "title": "Size", "enum": ["small"]}, "small", Size.SMALL),
+        (datetime.date, {"type": "string", "format": "date"}, "2024-01-31", datetime.date(2024, 1, 31)),
+        (Annotated[int, Field(ge=1, title="Count")], {"type": "integer", "minimum": 1, "title": "Count"}, 1, 1),
+    ]:
+        forms.append(form)
+        client.answers["elicitation/create"] = accept(value=given)
+        assert text_of(await client.call("ask")) == repr(expected)
+        schema = client.params_of("elicitation/create")[-1]["requestedSchema"]
+        assert schema == {"type": "object", "properties": {"value": field}, "required": ["value"]}
+    for form, content, expected in [(Point, {"x": 1}, Point(1)), (Named, {"name": "a"}, {"name": "a"})]:
+        forms.append(form)
+        client.answers["elicitation/create"] = accept(**content)
+        assert text_of(await client.call("ask")) == repr(expected)
+    for form, content in [(["a"], {"value": "c"}), (int, {"value": "many"}), (int, {"value": True}), (bool, {})]:
+        forms.append(form)
+        client.answers["elicitation/create"] = accept(**content)
+        assert "does not fit the form" in (await client.call("ask"))["error"]["message"]
+    asked = len(client.seen)
+    for form in ([], [1, 2], [["a"]], {"a": {"title": "A"}}, dict, list[int], None, "text"):
+        forms.append(form)
+        assert (await client.call("ask"))["result"]["isError"]
+    assert len(client.seen) == asked
+
+
+async def test_an_answer_with_a_lone_surrogate_never_reaches_the_handler(server, connect, era):
+    @server.tool
+    async def ask(ctx: Context) -> str:
+        return (await ctx.elicit("Name?", str)).content
+
+    client = await connect(server, era)
+    client.answers["elicitation/create"] = accept(value="cut \ud83d")
+    assert "content.value holds text that is not valid Unicode" in str(await client.call("ask"))
+    client.answers["elicitation/create"] = accept(value="whole 🎉 \ufffd")
+    assert text_of(await client.call("ask")) == "whole 🎉 \ufffd"

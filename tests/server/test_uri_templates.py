@@ -233,10 +233,8 @@ async def test_a_read_sees_each_change_of_the_templates(server):
         assert await read() == "second"
 
 
-async def test_a_mistake_in_one_template_leaves_the_others_readable(server):
-    server.resource("a://good/{id}")(lambda id: id)
+async def test_a_mistake_in_a_template_stops_the_start(server):
     server.resource("a://bad/{id}")(lambda other: other)
-    async with Client(server) as client:
-        assert (await client.read_resource("a://good/1")).contents[0].text == "1"
-        with pytest.raises(MCPError, match="defined wrongly"):
-            await client.read_resource("a://bad/1")
+    with pytest.raises(MCPError, match="defined wrongly"):
+        async with Client(server):
+            pass

@@ -7,7 +7,7 @@ from typing import Any, assert_type
 from litestar import Litestar
 from pydantic import BaseModel
 
-from duplex_mcp import Client, Context, Form, LoggingLevel, Server, Session
+from duplex_mcp import Client, Context, Depends, Form, LoggingLevel, Server, Session, current_context
 from duplex_mcp.client import SyncClient
 from duplex_mcp.litestar import MCPPlugin
 from duplex_mcp_types import CallToolResult, CreateMessageResult, Root, TextContent, ToolAnnotations
@@ -26,6 +26,18 @@ async def lifespan(server: Server) -> AsyncIterator[Pool]:
     yield Pool()
 
 
+async def open_pool() -> AsyncIterator[Pool]:
+    yield Pool()
+
+
+async def pool_size(pool: Pool = Depends(open_pool), made: Pool = Depends(Pool)) -> int:
+    assert_type(current_context(), Context)
+    return pool.size
+
+
+def takes(size: int = Depends(pool_size), wrong: str = Depends(pool_size)) -> None: ...  # type: ignore[assignment]
+
+
 server = Server("typed", lifespan=lifespan)
 app = Litestar(plugins=[MCPPlugin(server, allowed_origins=["https://example.com"])])
 
@@ -39,6 +51,11 @@ async def bare(count: int, ctx: Context[Pool]) -> str:
         assert_type(answer.content, Target)
     else:
         assert_type(answer.content, None)
+    assert_type((await ctx.elicit("Which?", ["short", "long"])).content, str | None)
+    assert_type((await ctx.elicit("Which?", {"s": "Short"})).content, str | None)
+    assert_type((await ctx.elicit("How many?", int)).content, int | None)
+    assert_type((await ctx.elicit("Sure?", bool)).content, bool | None)
+    await ctx.elicit("Which?", [1, 2])  # type: ignore[type-var]
     await ctx.elicit("Name?", Form().string("name", title="Name"))
     assert_type(await ctx.sample("Hello", max_tokens=5), CreateMessageResult)
     assert_type(await ctx.list_roots(), list[Root])

@@ -180,7 +180,6 @@ class Service:
     async def _keep_running(self, has_lifespan: bool) -> None:
         with self._around_run(), Interception.shared_with(self) as interception:
             self._interception = interception
-            self._runner.state.catalog.build()
             try:
                 async with self._runner.running() as self._worker:
                     self._worker.spawner.spawn(self._tick())

@@ -6,11 +6,12 @@ import asyncio
 import hashlib
 import secrets
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, cast, overload
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel
 from typing_extensions import TypeVar
 
 from duplex_mcp.protocol.errors import FORBIDDEN, MCPError
@@ -54,11 +55,12 @@ from duplex_mcp_types.method_names import (
 
 if TYPE_CHECKING:
     from litestar import Request
+    from typing_extensions import TypeForm
 
     from duplex_mcp_types import wire
 
 State = TypeVar("State", default=Any)
-M = TypeVar("M", bound=BaseModel)
+Choice = TypeVar("Choice", bound=str)
 T = TypeVar("T")
 
 
@@ -137,6 +139,7 @@ class Context(Generic[State]):
     @property
     def values(self) -> dict[str, Any]:
         """A dict that lasts as long as this call, shared by its middleware, rules and handler."""
+        self._call.has_seen_values = True
         if self._call.values is None:
             self._call.values = self._call.new_values()
         return self._call.values
@@ -226,18 +229,39 @@ class Context(Generic[State]):
 
     @overload
     async def elicit(
-        self, message: str, form: type[M], *, key: str | None = None, timeout: float | None = None
-    ) -> Accepted[M] | Declined: ...
-
-    @overload
-    async def elicit(
         self, message: str, form: Form, *, key: str | None = None, timeout: float | None = None
     ) -> Accepted[FormValues] | Declined: ...
 
+    @overload
     async def elicit(
-        self, message: str, form: type[BaseModel] | Form, *, key: str | None = None, timeout: float | None = None
+        self,
+        message: str,
+        form: list[Choice] | tuple[Choice, ...] | Mapping[Choice, str],
+        *,
+        key: str | None = None,
+        timeout: float | None = None,
+    ) -> Accepted[Choice] | Declined: ...
+
+    @overload
+    async def elicit(
+        self, message: str, form: type[T], *, key: str | None = None, timeout: float | None = None
+    ) -> Accepted[T] | Declined: ...
+
+    @overload
+    async def elicit(
+        self, message: str, form: TypeForm[T], *, key: str | None = None, timeout: float | None = None
+    ) -> Accepted[T] | Declined: ...
+
+    async def elicit(
+        self, message: str, form: object, *, key: str | None = None, timeout: float | None = None
     ) -> Accepted[Any] | Declined:
-        """Ask the user to fill in a flat form. `key` names the question for stateless clients."""
+        """Ask the user for a value, or to fill in a flat form.
+
+        Args:
+            form: For one value, its type or a list of choices. For several, a pydantic model, a dataclass, a
+                TypedDict or a `Form`. The answer's `content` has that type.
+            key: Names the question for stateless clients.
+        """
         questions = form_schema(form)
         self._call.channel.check_storable(form, "The answer to this form")
         params = {"mode": "form", "message": message, "requestedSchema": questions.schema}
@@ -393,6 +417,29 @@ def _sampling_message(message: object) -> SamplingMessage:
     if isinstance(message, Mapping) and isinstance(message.get("content"), str):
         message = {**message, "content": TextContent(text=message["content"])}
     return SamplingMessage.model_validate(message)
+
+
+running_context: ContextVar[Context | None] = ContextVar("duplex_mcp_context", default=None)
+
+
+def current_context() -> Context:
+    """The `Context` of the call that this code runs for. Raises RuntimeError outside a call."""
+    ctx = running_context.get()
+    if ctx is None:
+        raise RuntimeError("current_context() works only in code that runs for a call, and in the tasks that it starts")
+    if ctx._call.outermost.has_ended:  # a task that outlives its call may go on to work for other callers
+        raise RuntimeError("The call that started this task has ended, so it has no current context")
+    return ctx
+
+
+async def as_current(ctx: Context, work: Awaitable[T]) -> T:
+    """Await `work`, for which `current_context()` gives `ctx`."""
+    token = running_context.set(ctx)
+    try:
+        return await work
+    finally:
+        with suppress(ValueError):  # the garbage collector is closing this coroutine, from another task
+            running_context.reset(token)
 
 
 def call_of(ctx: Context) -> Call:

@@ -15,7 +15,8 @@ from duplex_mcp_types.matrix import REVISIONS, Method, Shape
 
 CallNext: TypeAlias = Callable[[], Awaitable[JSONObject]]
 """What middleware awaits to run the rest of the call and get its result."""
-Middleware: TypeAlias = Callable[[Context, CallNext], Awaitable[JSONObject]]
+Middleware: TypeAlias = Callable[[Context, CallNext], Awaitable[object]]
+"""Returns the result as wire data or as its model, or what the tool, prompt or resource could have returned."""
 ErrorHook: TypeAlias = Callable[[Context, BaseException], Awaitable[object] | ToolError | MCPError | object]
 """Is told of an unexpected exception. It may return or raise a ToolError or an MCPError for the client to get."""
 Rewrite: TypeAlias = Callable[[JSONObject], JSONObject | None]

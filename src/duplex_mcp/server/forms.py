@@ -1,21 +1,22 @@
 """Elicitation forms: built at run time or from a pydantic model, as the protocol sends them, and their answers."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, is_dataclass
 from datetime import date, datetime
 from decimal import Decimal
 from functools import lru_cache
-from typing import Annotated, Any, Generic, Literal, NotRequired, Self, TypeAlias, TypeVar, Unpack, get_args
+from typing import Annotated, Any, Generic, Literal, NotRequired, Self, TypeAlias, TypeVar, Unpack, get_args, get_origin
 
 from pydantic import AfterValidator, AnyUrl, BaseModel, Field, TypeAdapter, ValidationError
-from typing_extensions import TypedDict
+from typing_extensions import TypedDict, is_typeddict
 
 from duplex_mcp.protocol.errors import INVALID_PARAMS, MCPError
 from duplex_mcp.protocol.jsonrpc import JSONObject
 from duplex_mcp.protocol.validation import FORMAT_PATTERNS, JSONValidator, describe_problems
 from duplex_mcp.protocol.values import parse_json
-from duplex_mcp.server.features.schemas import input_schema
+from duplex_mcp.server.features.schemas import input_schema, json_types_only
+from duplex_mcp.server.features.signature import for_pydantic
 from duplex_mcp.server.session import given_options
 from duplex_mcp_types import ElicitResult
 
@@ -163,7 +164,8 @@ def _looks_like(format: Format | None) -> AfterValidator:
 
 
 def _one_of(name: str, values: Sequence[str] | Mapping[str, str]) -> Any:
-    if isinstance(values, str) or not values or not all(isinstance(value, str) for value in values):
+    labels = values.values() if isinstance(values, Mapping) else ()
+    if isinstance(values, str) or not values or not all(isinstance(value, str) for value in (*values, *labels)):
         raise ValueError(f"Form field {name!r} needs one or more strings to choose from")
     return Literal[tuple(values)]
 
@@ -200,28 +202,55 @@ class FormSchema:
         return name in self.schema["required"] or "default" in self.schema["properties"].get(name, ())
 
 
-def form_schema(form: type[BaseModel] | Form) -> FormSchema:
+class _OneValue(FormSchema):
+    """A form with the one field `value`, whose answer is that field's."""
+
+    def read(self, content: JSONObject | None) -> Any:
+        return super().read(content).get("value")
+
+
+def form_schema(form: object) -> FormSchema:
+    """For a `Form`, a class with fields, a type that one field can have, or the strings to choose from."""
     if isinstance(form, Form):
-        answer = TypedDict("Answer", form._types)  # type: ignore[misc]
-        return FormSchema(TypeAdapter(answer), dict(form._properties), form._required)
-    if not (isinstance(form, type) and issubclass(form, BaseModel)):
-        raise TypeError(f"A form is a pydantic model class or a Form, not {form!r}")
-    return _from_model(form)
+        return _from_form(FormSchema, form)
+    if isinstance(form, list | tuple | Mapping):
+        return _from_form(_OneValue, Form().choice("value", form))
+    if isinstance(form, type):
+        return _from_class(form)
+    if get_origin(form) is None:
+        raise TypeError(f"A form is a type, a pydantic model class, a list of choices or a Form, not {form!r:.100}")
+    return _from_type(form)  # not cached, since Literals that differ only in their order are equal
+
+
+def _from_form(kind: type[FormSchema], form: Form) -> FormSchema:
+    answer = TypedDict("Answer", form._types)  # type: ignore[misc]
+    return kind(TypeAdapter(answer), dict(form._properties), form._required)
 
 
 @lru_cache(maxsize=256)
-def _from_model(model: type[BaseModel]) -> FormSchema:
-    adapter = TypeAdapter(model)
-    schema = input_schema(adapter)
+def _from_class(kind: type) -> FormSchema:
+    if issubclass(kind, BaseModel) or is_dataclass(kind) or is_typeddict(kind):
+        return _from_fields(FormSchema, for_pydantic(kind), lambda name: f"Field {name!r} of {kind.__name__}")
+    return _from_type(kind)
+
+
+def _from_type(annotation: Any) -> FormSchema:
+    return _from_fields(_OneValue, TypedDict("Answer", {"value": annotation}), lambda _: repr(annotation))  # type: ignore[operator]
+
+
+def _from_fields(kind: type[FormSchema], fields: Any, describe: Callable[[str], str]) -> FormSchema:
+    with json_types_only("A form has"):
+        adapter = TypeAdapter(fields)
+        schema = input_schema(adapter)
     properties = {}
     for name, field in schema.get("properties", {}).items():
         properties[name] = _primitive(field)
         if properties[name] is None:
             raise TypeError(
-                f"Field {name!r} of {model.__name__} cannot be asked in a form, which is flat: "
+                f"{describe(name)} cannot be asked in a form, which is flat: "
                 "a field is a string, number or boolean, or one or several of a set of strings"
             )
-    return FormSchema(adapter, properties, schema.get("required", ()))
+    return kind(adapter, properties, schema.get("required", ()))
 
 
 _COMMON_KEYWORDS = ("type", "title", "description", "default")

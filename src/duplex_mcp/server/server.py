@@ -136,6 +136,15 @@ class Server:
         return self._catalog.notifier
 
     @property
+    def dependency_overrides(self) -> dict[Callable[..., object], Callable[..., object]]:
+        """For tests: what runs in place of each function that `Depends` names, here and in included servers."""
+        return self._catalog.dependency_overrides
+
+    @dependency_overrides.setter
+    def dependency_overrides(self, overrides: dict[Callable[..., object], Callable[..., object]]) -> None:
+        self._catalog.dependency_overrides = overrides
+
+    @property
     def sessions(self) -> Sessions:
         """The open sessions, with `list()`, `get(id)` and `close(id)`."""
         return Sessions(self._state.running_services)

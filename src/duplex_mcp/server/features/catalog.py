@@ -27,6 +27,7 @@ from duplex_mcp.server.features.base import (
     cache_hints,
 )
 from duplex_mcp.server.features.decorated import Completer
+from duplex_mcp.server.features.dependencies import Dependencies, Overrides
 from duplex_mcp.server.features.function import Function, Injector
 from duplex_mcp.server.features.include import (
     MATCHES,
@@ -116,6 +117,7 @@ class Catalog(Source):
         self.memo: dict[object, Any] = {}
         """Whatever was worked out from the sources. A change replaces it, so a thread never writes to the new one."""
         self.kept_tools = KeptTools()
+        self.dependency_overrides: dict[Callable[..., object], Callable[..., object]] = {}
         self._injector: Injector | None = None
         self._injector_factories: list[Callable[[Injector | None], Injector]] = []
 
@@ -482,7 +484,18 @@ class Catalog(Source):
 
     def function(self, fn: Callable[..., Any], local_names: dict[str, Any]) -> Function:
         nullable = any(catalog.settings.nullable_arguments for catalog in self.with_includers())
-        return Function(fn, self._injector, local_names, nullable_arguments=nullable)
+        injector = Dependencies(self._injector, local_names, self._overrides_for)
+        return Function(fn, injector, local_names, nullable_arguments=nullable)
+
+    def _overrides_for(self, ctx: Context) -> Overrides:
+        """Its own, and those of the servers through which this call came. The outermost server's win."""
+        return {
+            old: new
+            for catalog in self.with_includers()
+            if catalog.dependency_overrides
+            and any(root.owner.services is ctx._services for root in catalog.with_includers())
+            for old, new in catalog.dependency_overrides.items()
+        }
 
     def build(self) -> None:
         """Build and check every function now, so that a mistake in one stops the start-up and not a client's call."""

@@ -73,22 +73,22 @@ class CustomMethod(FunctionFeature):
 
 class Tool(FunctionFeature):
     def __init__(self, name: str, function: Function, options: ToolOptions) -> None:
-        self._output = ToolOutput(function, options.get("output_schema"))
+        self.output = ToolOutput(function, options.get("output_schema"))
         given = options.get("input_schema")
         schema = given or function.schema
         if schema.get("type") != "object":
             raise ValueError('input_schema must have "type": "object"')
         parameter_headers(schema)  # raises for a header that the specification forbids
         self._validator = ArgumentValidator(given) if given and not isinstance(given, UncheckedSchema) else None
-        super().__init__("tool", name, function, options, inputSchema=schema, outputSchema=self._output.schema)
+        super().__init__("tool", name, function, options, inputSchema=schema, outputSchema=self.output.schema)
 
     def validate(self, arguments: JSONObject) -> JSONObject:
         return self._function.check(self._validator.check(arguments) if self._validator else arguments)
 
     async def invoke(self, ctx: Context, arguments: JSONObject) -> JSONObject:
-        result: JSONObject = self._output.result(await self._function(ctx, arguments))
-        if self._output.check:
-            await self._output.check(result)
+        result: JSONObject = self.output.result(await self._function(ctx, arguments))
+        if self.output.check:
+            await self.output.check(result)
         return result
 
 

@@ -29,7 +29,7 @@ from typing_extensions import TypedDict
 
 from duplex_mcp.protocol.jsonrpc import JSONObject
 from duplex_mcp.protocol.validation import JSONValidator, describe_problems
-from duplex_mcp.server.context import Context, services_of
+from duplex_mcp.server.context import Context, as_current, running_context, services_of
 from duplex_mcp.server.features.arguments import InvalidArgumentsError, corrected_arguments
 from duplex_mcp.server.features.schemas import input_schema, json_types_only
 from duplex_mcp.server.features.signature import (
@@ -58,7 +58,7 @@ _REQUEST_PARTS = {
 
 
 class Injector(Protocol):
-    """A host application's dependencies.
+    """A source of dependencies: `Depends`, or a host application.
 
     It sees whole parameters, so it can go by a name, a type, or a marker in the annotation or the default. An
     annotation is resolved, unless it names a type that exists only for type checkers.
@@ -92,6 +92,18 @@ def dependency_marker(parameter: Parameter) -> Any:
     if default is parameter.empty or type(default) in union_members(parameter.annotation):
         return None
     return default if _is_marker(default) else None
+
+
+def is_context(parameter: Parameter) -> bool:
+    return any((get_origin(member) or member) is Context for member in union_members(parameter.annotation))
+
+
+def missing_dependency(label: str, name: str, marker: object) -> TypeError:
+    kind = marker if isinstance(marker, type) else type(marker)
+    return TypeError(
+        f"{label} needs the dependency {name!r}, which the application does not provide. It is marked by "
+        f"{kind.__module__}.{kind.__name__}, so a client may not give it. duplex_mcp.Depends needs no application."
+    )
 
 
 def _resolves_itself(marker: object, parameter: Parameter, layers: Sequence[Any]) -> bool:
@@ -129,7 +141,7 @@ def _package_of(kind: type) -> str:
 class _Parameters:
     """A function's parameters, by who gives each its value."""
 
-    def __init__(self, label: str, signature: CallableSignature, injector: Injector | None) -> None:
+    def __init__(self, label: str, signature: CallableSignature, injector: Injector) -> None:
         self._label = label
         self._signature = signature
         self._injector = injector
@@ -161,7 +173,7 @@ class _Parameters:
         try:
             return parameter.replace(annotation=self._signature.annotation(parameter.name))
         except UnresolvedAnnotationError:
-            if self._injector and self._injector.provides(parameter):
+            if self._injector.provides(parameter):
                 return parameter
             raise
 
@@ -195,17 +207,13 @@ class _Parameters:
 
     def _reserve(self, parameter: Parameter) -> bool:
         """Record a parameter that is the context or a dependency. False if it is the client's."""
-        if any((get_origin(member) or member) is Context for member in union_members(parameter.annotation)):
+        if is_context(parameter):
             self.context_names.append(parameter.name)
-        elif self._injector and self._injector.provides(parameter):
+        elif self._injector.provides(parameter):
             self.injected.append(parameter)
         elif (marker := dependency_marker(parameter)) is not None:
             if not _resolves_itself(marker, parameter, self._signature.layers):
-                kind = marker if isinstance(marker, type) else type(marker)
-                raise TypeError(
-                    f"{self._label} needs the dependency {parameter.name!r}, which the application does not provide. "
-                    f"It is marked by {kind.__module__}.{kind.__name__}, so a client may not give it."
-                )
+                raise missing_dependency(self._label, parameter.name, marker)
         elif parameter.name == "ctx" and parameter.annotation is parameter.empty:
             self.context_names.append(parameter.name)
         else:
@@ -245,7 +253,7 @@ class Function:
     def __init__(
         self,
         fn: Callable[..., Any],
-        injector: Injector | None,
+        injector: Injector,
         local_names: Mapping[str, Any],
         *,
         nullable_arguments: bool = False,
@@ -344,14 +352,15 @@ class Function:
 
     async def check_guards(self, ctx: Context) -> None:
         """Raise what its dependencies raise for this caller, without calling the function."""
-        assert self._injector
-        await self._injector.check(self._parameters.injected, ctx)
+        await as_current(ctx, self._injector.check(self._parameters.injected, ctx))
 
     async def __call__(self, ctx: Context, arguments: dict[str, Any]) -> Any:
+        if running_context.get() is not ctx:  # that of an included server, or of an extension
+            return await as_current(ctx, self(ctx, arguments))
         parameters = self._parameters
         for name in parameters.context_names:
             arguments[name] = ctx
-        if parameters.injected and self._injector:
+        if parameters.injected:
             async with self._injector.provide(parameters.injected, ctx) as dependencies:
                 return await _awaited(self._start(ctx, arguments | dependencies))
         if self._is_async and not parameters.has_positional:  # most functions, so they skip a call

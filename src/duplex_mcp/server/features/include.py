@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias,
 from duplex_mcp.protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, MCPError, ResourceNotFoundError, method_not_found
 from duplex_mcp.protocol.headers import ParameterHeaders, parameter_headers
 from duplex_mcp.protocol.jsonrpc import JSONObject, WireData, dump
-from duplex_mcp.server.context import Context, context_for
+from duplex_mcp.server.context import Context, as_current, context_for
 from duplex_mcp.server.extension import ErrorHook, Extension, Middleware
 from duplex_mcp.server.features.base import (
     ALWAYS_VISIBLE,
@@ -501,12 +501,14 @@ async def check_again(
     exchange = ctx._call.exchange
     if has_middleware and not needs_it:
         with suppress(CheckAborted, Exception):
-            await check(ctx._for_call(AccessCheck(exchange, has_values=False)), False)
+            checked = ctx._for_call(AccessCheck(exchange, has_values=False))
+            await as_current(checked, check(checked, False))
             return
     call = AccessCheck(exchange)
     call.values = dict(ctx._call.values or {})
     try:
-        await check(ctx._for_call(call), has_middleware)
+        checked = ctx._for_call(call)
+        await as_current(checked, check(checked, has_middleware))
     except CheckAborted:
         raise MCPError(INTERNAL_ERROR, "A check of access cannot ask the client anything") from None
 

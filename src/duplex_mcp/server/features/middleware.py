@@ -1,17 +1,27 @@
 """Running a server's middleware, on copies of the results that calls share."""
 
+import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import copy_context
 from functools import partial, wraps
-from typing import Any
+from typing import Any, cast
+
+from pydantic import BaseModel, ValidationError
 
 from duplex_mcp.protocol.errors import FORBIDDEN, MCPError
 from duplex_mcp.protocol.jsonrpc import JSONObject, copy_json
-from duplex_mcp.server.context import Context
+from duplex_mcp.server.context import Context, as_current, running_context
 from duplex_mcp.server.extension import CallNext, Middleware
-from duplex_mcp.server.features.base import LIST_FIELDS, LIST_METHODS
+from duplex_mcp.server.features.base import LIST_FIELDS, LIST_METHODS, Cache, cache_hints
+from duplex_mcp.server.features.decorated import Tool
+from duplex_mcp.server.features.include import Reference
+from duplex_mcp.server.features.results import json_data, prompt_result, resource_result, unstructured_result
 from duplex_mcp.server.runtime.call import AccessCheck, CheckAborted
 from duplex_mcp.server.runtime.exchange import CachedResult
+from duplex_mcp_types import Model
+from duplex_mcp_types.method_names import PROMPTS_GET, RESOURCES_READ, TOOLS_CALL
+
+_OTHER_RESULT_KEYS = frozenset({"structuredContent", "isError", "resultType"})  # a dict with none is a tool's value
 
 
 async def through_middleware(
@@ -21,6 +31,8 @@ async def through_middleware(
     check_answer: Callable[[JSONObject], Awaitable[JSONObject]] | None = None,
 ) -> JSONObject:
     """Run `handler` inside middleware. `check_answer` gets a result that middleware gave by itself, as from a cache."""
+    if running_context.get() is not ctx:  # that of an included server
+        return await as_current(ctx, through_middleware(layers, ctx, handler, check_answer))
     call = ctx._call
     if isinstance(call, AccessCheck):
         return await _only_up_to(handler, layers, ctx)
@@ -40,15 +52,46 @@ async def through_middleware(
 
     run: CallNext = innermost
     for layer in reversed(layers):
-        run = partial(layer, ctx, run)
+        run = partial(run_layer, layer, ctx, run)
     result = await run()
-    if not isinstance(result, dict):
-        raise TypeError(f"Middleware must return the result, and one returned {type(result).__name__}")
     if handled is None and check_answer and not result.get("isError"):
         result = await check_answer(result)
     if result.get("cacheScope") == "public" and _is_for_one_caller(result, handled, ctx):
         return {**result, "cacheScope": "private"}
     return handled if isinstance(handled, CachedResult) and handled == result else result
+
+
+async def run_layer(layer: Middleware, ctx: Context, call_next: CallNext) -> JSONObject:
+    """Run one middleware, and give what it returns as wire data, which the next one out expects."""
+    value = await layer(ctx, call_next)
+    if isinstance(value, dict) and (
+        ctx.method != TOOLS_CALL or isinstance(value.get("content"), list | tuple) or _OTHER_RESULT_KEYS & value.keys()
+    ):
+        return value
+    return _result_of(value, ctx)
+
+
+def _result_of(value: object, ctx: Context) -> JSONObject:
+    """The result for a model of one, or for what the function of the tool, prompt or resource could have returned."""
+    result: Any
+    has_function = ctx.method in (TOOLS_CALL, PROMPTS_GET, RESOURCES_READ)
+    if value is None or inspect.isawaitable(value) or not (has_function or isinstance(value, BaseModel)):
+        raise TypeError(f"Middleware must return the result, and one returned {type(value).__name__}")
+    if not has_function:
+        result = json_data(value)
+    elif ctx.method == PROMPTS_GET:
+        result = prompt_result(value, None)
+    elif ctx.method == RESOURCES_READ:
+        result = {**cache_hints([Cache()]), **resource_result(value, ctx._params["uri"], None)}
+    else:
+        catalog: Any = ctx._owner
+        tool = next((each.original for each in catalog.functions_matching(Reference.of(TOOLS_CALL, ctx._params))), None)
+        try:
+            result = tool.output.result(value) if isinstance(tool, Tool) else unstructured_result(value)
+        except ValidationError as error:
+            problem = "Middleware's value does not fit the tool's return type. To refuse a call, raise ToolError."
+            raise TypeError(problem) from error
+    return cast(JSONObject, result)
 
 
 async def _only_up_to(check: CallNext, layers: Sequence[Middleware], ctx: Context) -> JSONObject:
@@ -67,6 +110,7 @@ async def _only_up_to(check: CallNext, layers: Sequence[Middleware], ctx: Contex
             raise CheckAborted
         try:
             result = await layers[index](ctx, partial(run, index + 1))
+            result = result.to_wire() if isinstance(result, Model) else result
             if not outcomes and isinstance(result, dict) and result.get("isError"):
                 raise MCPError(FORBIDDEN, "The server's middleware refused this request")
         except (CheckAborted, BaseExceptionGroup, Exception) as raised:

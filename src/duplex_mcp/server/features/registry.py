@@ -18,14 +18,14 @@ F = TypeVar("F")
 
 
 class DefinitionError(MCPError):
-    """A mistake in a feature, which was found only when the feature was first needed."""
+    """A mistake in a feature, which stops the server's start."""
 
     def __init__(self, message: str) -> None:
         super().__init__(INTERNAL_ERROR, message)
 
 
 class Registry(Generic[F]):
-    """Features by key. Each is built on first use, so start-up is quick and the host's dependencies are known."""
+    """Features by key. They are built when the server starts, since only then are the host's dependencies known."""
 
     def __init__(self, noun: str, on_change: Callable[[], None]) -> None:
         self._noun = noun
@@ -87,21 +87,6 @@ class Registry(Generic[F]):
         return (feature for key in keys if (feature := self.get(key)) is not None)
 
 
-class _IndexedTemplates:
-    """An index of one version of a registry's templates. `problem` describes the first that could not be built."""
-
-    def __init__(self, templates: Registry[Resource]) -> None:
-        self.version = templates.version
-        self.problem: str | None = None
-        built = []
-        for key in list(templates.keys()):
-            try:
-                built.append(templates.get(key))
-            except DefinitionError as error:
-                self.problem = self.problem or error.message
-        self.index = TemplateIndex((resource.template, resource) for resource in built if resource)
-
-
 class DecoratedFunctions(Source):
     """The functions that a server's decorators registered. They are the same for every caller, and need no waiting."""
 
@@ -113,7 +98,7 @@ class DecoratedFunctions(Source):
             for kind in KINDS
         }
         self.registries["method"] = Registry("method", partial(on_change, None))
-        self._indexed: _IndexedTemplates | None = None
+        self._indexed: tuple[object, TemplateIndex[Resource]] | None = None  # with the registry's version
 
     @property
     def kinds(self) -> Collection[str]:  # type: ignore[override]
@@ -142,12 +127,9 @@ class DecoratedFunctions(Source):
 
     def _templates_matching(self, uri: str) -> Iterator[Feature]:
         indexed, templates = self._indexed, self.registries["template"]
-        if indexed is None or indexed.version is not templates.version:
-            indexed = self._indexed = _IndexedTemplates(templates)
-        for resource, _ in indexed.index.matches(uri):
-            yield resource
-        if indexed.problem:  # the URI may be meant for the template that could not be built
-            raise DefinitionError(indexed.problem)
+        if indexed is None or indexed[0] is not templates.version:
+            indexed = self._indexed = templates.version, TemplateIndex((each.template, each) for each in templates)
+        return (resource for resource, _ in indexed[1].matches(uri))
 
     async def list(self, kind: FeatureKind, ctx: Context, cursor: str | None) -> Page:
         if cursor and not (cursor.isascii() and cursor.isdigit() and len(cursor) < 16):

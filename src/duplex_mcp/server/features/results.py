@@ -152,7 +152,7 @@ class ToolOutput:
             raise TypeError(f"{function.label} returns bytes, and {_BYTES_ADVICE}")
         structured = _StructuredOutput(function) if _is_structured(function.returns) else None
         self.schema = stated or (structured.schema if structured else None)
-        self.result: Callable[[Any], Any] = structured.result if structured else _unstructured_result
+        self.result: Callable[[Any], Any] = structured.result if structured else unstructured_result
         self.check = _stated_check(stated) if stated and not isinstance(stated, UncheckedSchema) else None
 
 
@@ -237,7 +237,7 @@ def _is_structured(annotation: Any) -> bool:
     return bytes not in union_members(annotation) and not any(part in _NOT_DATA for part in walk(annotation))
 
 
-def _unstructured_result(value: Any) -> "wire.CallToolResult":
+def unstructured_result(value: Any) -> "wire.CallToolResult":
     if isinstance(value, str):
         return {"content": [text_block(_valid_text(value))]}
     if value is None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from duplex_mcp.backends.base import SessionRecord
 from duplex_mcp.server.caller import Caller
-from duplex_mcp.server.context import Context
+from duplex_mcp.server.context import Context, as_current
 from duplex_mcp.server.features.base import Provider
 from duplex_mcp.server.features.catalog import Catalog
 from duplex_mcp.server.features.include import BareFeature, Mount, MountPath, seen_through
@@ -35,8 +35,9 @@ class MountedRoute(NamedTuple):
             # A feature that is seen through a wrapper no longer carries the rules of the servers inside it.
             if start == 0 or not self.mounts[start - 1].source.is_server:
                 feature = seen_through(self.mounts[start:], BareFeature.named("method", path))
+                ctx = Context(call, services, mount.server, {})
                 try:
-                    if not await feature.admits(Context(call, services, mount.server, {})):
+                    if not await as_current(ctx, feature.admits(ctx)):
                         return False
                 except CheckAborted:
                     return False

@@ -153,7 +153,7 @@ def name_of(fn: Callable[..., Any]) -> str:
     return name or (name_of(fn.func) if isinstance(fn, functools.partial) else type(fn).__name__)
 
 
-def local_names(fn: Callable[..., Any]) -> dict[str, Any]:
+def local_names(fn: Callable[..., Any], within: tuple[object, ...] = ()) -> dict[str, Any]:
     """The local variables that a nested function's postponed annotations name. Call it while they still exist."""
     body = _layers_of(fn)[-1]
     if "<locals>" not in getattr(body, "__qualname__", ""):
@@ -165,6 +165,9 @@ def local_names(fn: Callable[..., Any]) -> dict[str, Any]:
         if body.__qualname__.startswith(f"{frame.f_code.co_qualname}.<locals>."):
             found = {name: value for name, value in frame.f_locals.items() if name in wanted} | found
         frame = frame.f_back
+    for value in [*found.values()]:  # a dependency that an annotation names has annotations too
+        if inspect.isfunction(value) and value not in within:
+            found = local_names(value, (*within, value)) | found
     return found
 
 

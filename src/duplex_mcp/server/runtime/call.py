@@ -58,6 +58,7 @@ class Call:
     middleware_feeds_checks = False
     """Whether middleware may have left something for a rule or a guard in a context variable or the HTTP request."""
     has_seen_request = False
+    has_seen_values = False
     has_seen_caller = False
     """Whether its code has asked who the caller is, so that its result may be for that caller alone."""
     lists_all_tools = False
@@ -89,6 +90,11 @@ class Call:
     @property
     def depth(self) -> int:
         return self.outer.depth + 1 if self.outer else 0
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether its handler is done. A cancelled one is not, while it cleans up."""
+        return self._finished
 
     def switch_channel(self, channel: ClientChannel) -> ClientChannel:
         """Reach the client in another way from now on. Returns the old channel, whose request may still be open."""
@@ -203,10 +209,10 @@ class AccessCheck(Call):
 
     def __init__(self, exchange: Exchange, *, has_values: bool = True) -> None:
         super().__init__(exchange, lambda _: _NoChannel())
-        self.over, self._has_values = True, has_values
+        self.over, self.has_values = True, has_values
 
     def new_values(self) -> dict[str, Any]:
-        if not self._has_values:
+        if not self.has_values:
             raise CheckAborted
         return {}
 

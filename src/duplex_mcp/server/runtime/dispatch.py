@@ -27,7 +27,7 @@ from duplex_mcp.server.channels.base import ClientChannel
 from duplex_mcp.server.channels.replay import ReplayChannel
 from duplex_mcp.server.channels.session import SessionChannel
 from duplex_mcp.server.channels.suspended import StatelessChannel, Suspensions, call_gone
-from duplex_mcp.server.context import Context, context_for
+from duplex_mcp.server.context import Context, as_current, context_for, running_context
 from duplex_mcp.server.extension import Extension, Middleware, Route
 from duplex_mcp.server.features.catalog import Catalog, catalog_of
 from duplex_mcp.server.features.include import (
@@ -42,6 +42,7 @@ from duplex_mcp.server.features.include import (
     renamed,
     seen_through,
 )
+from duplex_mcp.server.features.middleware import run_layer
 from duplex_mcp.server.features.tool_list import WHOLE_LIST
 from duplex_mcp.server.runtime.admission import NO_CHARGE, REQUEST_BYTES, Charge
 from duplex_mcp.server.runtime.call import AccessCheck, Call, CheckAborted, inner_call
@@ -175,7 +176,9 @@ class Router:
     ) -> JSONObject:
         if not ctx._services.lifespans.has_started(extension):
             await ctx._services.lifespans.wait_for(extension)
-        return await middleware(context_for(ctx, self._catalog, extension), partial(route.handler, ctx, params))
+        return await run_layer(
+            middleware, context_for(ctx, self._catalog, extension), partial(route.handler, ctx, params)
+        )
 
 
 logger = logging.getLogger("duplex_mcp")
@@ -395,7 +398,8 @@ class Dispatcher:
         first.exchange.writer.forbid_repeat()
         outer._call.inner += (call,)
         try:
-            run = self._handle(Context(call, self._services, self._catalog, call.exchange.params), route, checked)
+            ctx = Context(call, self._services, self._catalog, call.exchange.params)
+            run = as_current(ctx, self._handle(ctx, route, checked))
             if tally := self._services.tracing.tally:
                 run = self._services.tracing.counted(tally, call, run)
             otel = telemetry.active()
@@ -479,6 +483,7 @@ class Dispatcher:
 
     async def _handle(self, ctx: Context, route: Route, params: object) -> Outcome:
         call = ctx._call
+        running_context.set(ctx)
         try:
             if self._catalog.has_middleware and not route.resumes_call:
                 call.checked = {} if route.takes_input else None  # middleware may ask before the feature is resolved

@@ -100,8 +100,8 @@ class Startup:
         self._leaving: set[int] = set()
 
     async def start(self, stack: AsyncExitStack) -> None:
-        """Enter every lifespan. A failure, or a clash of names, stops the start."""
-        self._catalog.check_names(lambda source: source.is_fixed)
+        """Enter every lifespan. A wrong definition, a failure or a clash of names stops the start."""
+        self._catalog.build()
         for owner, lifespan in self._waiting():
             await self._lifespans.enter(owner, lifespan(), stack)
         self._catalog.check_names(self._has_started)
