@@ -70,7 +70,7 @@ async def _authenticate(authorization: str | None, challenge: Challenge) -> Prin
         error = MCPError(FORBIDDEN, "The access token is invalid, has expired, or is for another resource")
         raise HTTPError(401, error, headers=challenge("invalid_token"))
     if not principal.scopes.issuperset(auth.scopes):
-        raise ScopeError(auth.scopes, challenge("insufficient_scope"))
+        raise ScopeError(auth.scopes, challenge("insufficient_scope"), principal)
     return principal
 
 
@@ -245,6 +245,10 @@ class HTTPCaller(Caller):
     def _note_challenge(self, headers: Headers) -> None:
         """Make the refusal an HTTP 403 with these headers, if no stream has begun by then."""
         cast(dict[str, Headers], self.scope)[SCOPE_CHALLENGE] = headers
+
+    @property
+    def address(self) -> str | None:
+        return client[0] if (client := self.scope.get("client")) else None
 
     @property
     def request(self) -> Request[Any, Any, Any]:

@@ -12,6 +12,7 @@ from duplex_mcp.limits import Limits
 from duplex_mcp.protocol import errors, sse
 from duplex_mcp.protocol.errors import MCPError, limit_exceeded
 from duplex_mcp.protocol.jsonrpc import EnvelopeError, RequestId, encode_response
+from duplex_mcp.protocol.principal import Principal
 from duplex_mcp.server.caller import Caller, missing_scopes
 from duplex_mcp.server.runtime.admission import NO_CHARGE, RETRY_AFTER_KEY, Charge, RequestCharge
 from duplex_mcp.server.runtime.worker import Worker
@@ -45,10 +46,11 @@ _STATUS_OF_RESPONSE = {errors.MISSING_CAPABILITY: 400, errors.HEADER_MISMATCH: 4
 class ScopeError(MCPError):
     """The caller lacks a scope. It becomes a 403 with these headers, or in a batch the error of one request."""
 
-    def __init__(self, scopes: Sequence[str], headers: Headers) -> None:
+    def __init__(self, scopes: Sequence[str], headers: Headers, principal: Principal | None = None) -> None:
         error = missing_scopes(scopes)
         super().__init__(error.code, error.message, error.data)
         self.headers = headers
+        self.principal = principal
 
 
 class HTTPError(Exception):

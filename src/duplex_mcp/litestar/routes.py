@@ -13,18 +13,19 @@ from litestar import Litestar
 from litestar.config.cors import CORSConfig
 from litestar.connection import ASGIConnection
 from litestar.enums import ScopeType
+from litestar.exceptions import HTTPException
 from litestar.handlers import ASGIRouteHandler
 from litestar.types import ASGIApp, Guard, Middleware, Receive, Scope, Send
 from litestar.utils.scope.state import ScopeState
 
-from duplex_mcp.limits import Limits
 from duplex_mcp.litestar.access_log import ACCESS_ENTRY, note_caller
 from duplex_mcp.litestar.auth import Challenge, HTTPCaller, Identify, caller_with_token, identified_caller
-from duplex_mcp.litestar.exchange import Endpoint, Headers, HTTPError, HTTPExchange
+from duplex_mcp.litestar.exchange import Endpoint, Headers, HTTPError, HTTPExchange, ScopeError
 from duplex_mcp.litestar.service import Service
 from duplex_mcp.net import is_loopback
 from duplex_mcp.protocol import headers
 from duplex_mcp.protocol.errors import MCPError
+from duplex_mcp.protocol.principal import Principal
 from duplex_mcp.server.features.catalog import Catalog
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
@@ -104,15 +105,16 @@ ADMITTED = "duplex_mcp.origin_admitted"  # a key of the scope
 PREFLIGHT_SECONDS = 600
 
 
-def _admit_pages(app: ASGIApp, *, origins: Origins, methods: Collection[str], limits: Limits) -> ASGIApp:
+def _admit_pages(app: ASGIApp, *, origins: Origins, methods: Collection[str], service: Service) -> ASGIApp:
     async def admit(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != ScopeType.HTTP or b"origin" not in dict(scope["headers"]):
             return await app(scope, receive, send)
-        http = HTTPExchange(scope, receive, send, limits)
+        http = HTTPExchange(scope, receive, send, service.limits)
         origin = http.header(b"origin") or ""
         try:
             origins.check(origin)
         except HTTPError as error:
+            _note_refusal(service, scope, error.status, None)
             return await http.refuse(error)
         cast(dict[str, Any], scope)[ADMITTED] = True
         if scope["litestar_app"].cors_config:
@@ -123,6 +125,14 @@ def _admit_pages(app: ASGIApp, *, origins: Origins, methods: Collection[str], li
         return await app(scope, receive, _adding([*allowed, _header("expose-headers", ", ".join(EXPOSED))], send))
 
     return admit
+
+
+def _note_refusal(service: Service, scope: Scope, status: int, error: MCPError | None) -> None:
+    if status in (401, 403) and service.running:
+        user = (error.principal if isinstance(error, ScopeError) else None) or scope.get("auth")
+        address = HTTPCaller(scope).address
+        for observer in service.running.services.observers:
+            observer.turned_away(status, error, address, user if isinstance(user, Principal) else None)
 
 
 def _preflight(http: HTTPExchange, methods: Collection[str]) -> Headers:
@@ -172,7 +182,7 @@ def route(
     """
     if public:
         challenge = identify = None
-    admit = partial(_admit_pages, origins=origins, methods=endpoints, limits=service.limits)
+    admit = partial(_admit_pages, origins=origins, methods=endpoints, service=service)
 
     class Handler(_MCPHandler):
         def on_registration(self, app: Litestar) -> None:
@@ -228,7 +238,11 @@ def route(
                 refusal = raised if isinstance(raised, HTTPError) else HTTPError.of(raised)
                 if service.running and (tally := service.running.services.tracing.tally):
                     tally.refusals[refusal.status] += 1
+                _note_refusal(service, scope, refusal.status, refusal.error)
                 await http.refuse(refusal)
+            except HTTPException as error:  # from a guard
+                _note_refusal(service, scope, error.status_code, None)
+                raise
         except asyncio.CancelledError:
             if not http.stalled or (task := asyncio.current_task()) is None or task.uncancel():
                 raise

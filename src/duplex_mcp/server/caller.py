@@ -70,6 +70,11 @@ class Caller:
         return self
 
     @property
+    def address(self) -> str | None:
+        """The network address that its request came from."""
+        return None
+
+    @property
     def request(self) -> Any:
         return None
 

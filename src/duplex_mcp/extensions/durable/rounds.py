@@ -10,19 +10,20 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import CancelledError, Future
+from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from duplex_mcp.extensions.durable.database import Database, StoppedError, stoppable
-from duplex_mcp.extensions.durable.origin import StoredCaller, exchange_for
+from duplex_mcp.extensions.durable.origin import StoredCaller, exchange_for, outcome_of
 from duplex_mcp.extensions.durable.record import Seal, StoredCall, key_missing, round_start, split_id
 from duplex_mcp.protocol.errors import CALL_LOST, UNAVAILABLE, MCPError, error_from_wire, limit_exceeded
 from duplex_mcp.protocol.jsonrpc import JSONObject, dump, load
 from duplex_mcp.server.caller import Caller
 from duplex_mcp.server.channels.base import QuestionTimeout, no_answer
 from duplex_mcp.server.channels.journal import JournalChannel, text_of
-from duplex_mcp.server.runtime.call import Call
+from duplex_mcp.server.runtime.call import AccessCheck, Call
 from duplex_mcp.server.runtime.exchange import Outcome, tool_failure
 from duplex_mcp.server.runtime.services import Services
 from duplex_mcp_types import CallToolResult
@@ -54,11 +55,13 @@ class RoundChannel(JournalChannel):
         late = {"outcome": stored.request["if_late"]}
         self._clock = services.spawner.loop.call_later(stored.request["deadline"] - time.time(), self.stop, late)
         call.id = stored.request.get("call_id") or stored.id
+        call.first_began = stored.request["created"] if stored.number else None
 
     def stop(self, end: JSONObject | None) -> None:
         """Cancel the body, and give the round this end. With None it is left unfinished, for another worker."""
         if self._call and not self._call.over:
             self._is_stopped, self._end = True, end
+            self._call.is_paused = end is None or "outcome" not in end
             self._inner_when_stopped = (self._call.access or {}).get("inner", [])
             self._call.cancel()
 
@@ -551,9 +554,9 @@ class Rounds:
         """Run the stored request like a new one, through middleware and every check, unless the round needs none."""
         stored, request = round.stored, round.stored.request
         if stored.cancelled_by:
-            round.stop({"outcome": {"cancelled": stored.cancelled_by}})
+            self._end_without_body(round, {"cancelled": stored.cancelled_by})
         elif max(stored.started, time.time()) >= request["deadline"]:
-            round.stop({"outcome": request["if_late"]})
+            self._end_without_body(round, request["if_late"])
         elif stored.open_questions(stored.started):
             round.stop({"questions": {}})
         elif self._services.calls.draining or self._is_closed:
@@ -561,6 +564,16 @@ class Rounds:
         else:
             caller = round.caller if round.caller and round.caller.is_http else None
             self._services.start_call(exchange_for(request, caller), partial(self._open_channel, round))
+
+    def _end_without_body(self, round: Round, ending: JSONObject) -> None:
+        round.stop({"outcome": ending})
+        request = round.stored.request
+        call = AccessCheck(exchange_for(request))
+        call.id, call.first_began = request.get("call_id") or round.stored.id, request["created"]
+        for observer in self._services.observers:
+            with suppress(MCPError):
+                observer.began(call, resumes=False)
+        call.report(None if "cancelled" in ending else outcome_of(ending))
 
     def _open_channel(self, round: Round, call: Call) -> RoundChannel:
         round.channel = RoundChannel(round, self._audience, self._services, call)

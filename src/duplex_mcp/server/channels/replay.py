@@ -3,6 +3,7 @@
 import hashlib
 import json
 import secrets
+import time
 from collections import Counter
 
 from duplex_mcp.protocol.errors import INTERNAL_ERROR, MCPError
@@ -43,6 +44,8 @@ class ReplayChannel(JournalChannel):
         self._keys: dict[str, str] = {}
         self._key_uses = Counter[str]()
         self._problem: str | None = None
+        call.first_began = history.get("began")
+        self._began = call.first_began or time.time()
         call.id = history.get("call") or call.id or secrets.token_hex(16)
 
     async def notify(self, method: str, params: JSONObject) -> None:
@@ -79,6 +82,7 @@ class ReplayChannel(JournalChannel):
     def _end_round(self, problem: str | None) -> None:
         assert self._call
         self._is_stopped, self._problem = True, problem
+        self._call.is_paused = problem is None
         self._call.cancel()
 
     async def finish(self, outcome: Outcome) -> None:
@@ -99,6 +103,7 @@ class ReplayChannel(JournalChannel):
         history = {
             "format": FORMAT,
             "call": call.id,
+            "began": self._began,
             "effects": self._effects,
             "answers": self._answers,
             "named": self._named,

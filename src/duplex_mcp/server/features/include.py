@@ -619,13 +619,17 @@ class Mount(Source):
             page = MountedPage([self.view(feature) for feature in features], next_cursor)
             page.is_partial = isinstance(listed, MountedPage) and listed.is_partial
             if self.tools and kind == "tool":
-                # A caller who is shown none of the source's own tools may only lack the right to see them.
-                if not (next_cursor or page.is_partial or all(each.original.is_builtin for each in page.features)):
-                    self.tools.report_unmatched()
+                if not (next_cursor or page.is_partial):
+                    self.note_last_page(page.features)
                 page.features = [each for each in page.features if not each.withheld]
             if not cursor and self.source.list_is_fixed(kind):
                 memo[key] = page
         return page
+
+    def note_last_page(self, tools: Sequence[MountedFeature]) -> None:
+        """A caller who is shown none of the source's own tools may only lack the right to see them."""
+        if self.tools and not all(each.original.is_builtin for each in tools):
+            self.tools.report_unmatched()
 
 
 MountPath: TypeAlias = tuple[Mount, ...]

@@ -267,6 +267,8 @@ class WholeListing(Listing):
             self._now.pages[mount, part.cursor] = page
             self._shown[mount].append((page, await self._hidden_on(page)))
             if not cursor:
+                if not (isinstance(listed, MountedPage) and listed.is_partial):
+                    mount.note_last_page(page.views)
                 return
             _note_cursor(cursor, seen)
             part.cursor = cursor

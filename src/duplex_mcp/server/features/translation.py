@@ -68,6 +68,11 @@ class Translation:
                 raise ValueError(f"its arguments {first!r} and {name!r} would both be called {new!r}")
         self._required = [*dict.fromkeys(_required_in(self.schema))]
 
+    @property
+    def fixed_texts(self) -> list[str]:
+        """What must not be shown of the fixed values."""
+        return [*_texts(self._values)]
+
     def inward(self, arguments: JSONObject, tool: str) -> JSONObject:
         """A caller's arguments as the source takes them. `tool` is what the caller calls the tool.
 
@@ -95,7 +100,7 @@ class Translation:
         """An error's data with the names that the caller knows, and without the fixed values."""
         names = {self._tool: tool, **self._names}
         in_names = _name_pattern(names)
-        secrets = sorted({form for each in _texts(self._values) for form in _quoted(each)}, key=len, reverse=True)
+        secrets = sorted({form for each in self.fixed_texts for form in _quoted(each)}, key=len, reverse=True)
         in_secrets = "|".join(_whole_if_short(each) for each in secrets)
 
         def reword(value: Any) -> Any:
@@ -228,14 +233,11 @@ class _SchemaRewriter:
             raise ValueError("its input schema is invalid, or nests too deeply") from None
 
     def _lookup(self, ref: str) -> Any:
-        from referencing import Registry  # late, since it is slow to import
-        from referencing.exceptions import Unresolvable
-        from referencing.jsonschema import DRAFT202012
+        from duplex_mcp.protocol.jsonschema import referenced  # late, since it is slow to import
 
-        try:
-            return Registry().resolver_with_root(DRAFT202012.create_resource(self._root)).lookup(ref).contents
-        except Unresolvable:
-            raise ValueError(f"its input schema refers to {ref!r:.200}, which is not in it") from None
+        if (target := referenced(ref, self._root)) is None:
+            raise ValueError(f"its input schema refers to {ref!r:.200}, which is not in it")
+        return target
 
     def _rewrite(self, original: _Schema, followed: tuple[str, ...]) -> _Schema:
         if isinstance(original, bool):

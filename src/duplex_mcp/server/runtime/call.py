@@ -49,6 +49,10 @@ class Call:
     """Whether that feature was invoked."""
     refusal: str | None = None
     """Why it was not, where the error does not tell: the client must not learn that a tool is hidden."""
+    is_paused = False
+    """Whether its body was stopped, to run again in a later round as another `Call`."""
+    first_began: float | None = None
+    """In such a later round, the Unix time at which the first began."""
     on_outcome: tuple[Callable[[Outcome], None], ...] = ()
     """Each is called once, before the client is told. None may raise."""
     over = False
@@ -343,7 +347,7 @@ class InnerChannel(ClientChannel):
     def __init__(self, outer: Call, name: str, call: Call) -> None:
         self._outer = outer
         self._name = name
-        self._is_effect = False
+        self.is_effect = False
         # Inside an effect, which is recorded whole, nothing runs a second time.
         self._runs_again = outer.channel.runs_again and running_effect.get() is None
 
@@ -355,7 +359,7 @@ class InnerChannel(ClientChannel):
         await self._outer.channel.notify(method, params)
 
     async def request(self, method: str, params: JSONObject, *, key: str | None, timeout: float) -> JSONObject:
-        if self._is_effect:
+        if self.is_effect:
             raise ToolError(
                 f"{self._name.partition(':')[0]!r} cannot ask the client here: its caller runs again after "
                 "each answer, which would repeat all that it has done so far. If that is safe, give it replay=True."
@@ -370,7 +374,7 @@ class InnerChannel(ClientChannel):
 
     async def run_once(self, run: Callable[[], Awaitable[JSONObject]]) -> JSONObject:
         """Run a feature that was written to run once, as one effect of an outer body that runs again."""
-        self._is_effect = True
+        self.is_effect = True
         result: JSONObject = await self._outer.channel.once(self._name, run, run)
         return result
 

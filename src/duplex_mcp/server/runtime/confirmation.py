@@ -1,6 +1,7 @@
 """Showing the user a tool's call, so that it runs only if they accept."""
 
 import re
+import time
 
 from duplex_mcp.protocol.errors import MissingCapabilityError, ToolError
 from duplex_mcp.protocol.jsonrpc import JSONObject, dump
@@ -23,7 +24,7 @@ async def confirm(feature: MountedFeature, ctx: Context) -> None:
     call = ctx._call
     assert call.served_by
     name, arguments = as_called(call.served_by[1], feature.original.name, ctx._params.get("arguments") or {})
-    call.refusal = "confirmation"
+    call.refusal, asked_at = "confirmation", time.monotonic()
     try:
         action = (await ctx.elicit(question_for(name, arguments), Form())).action
     except MissingCapabilityError as error:
@@ -32,7 +33,7 @@ async def confirm(feature: MountedFeature, ctx: Context) -> None:
 
     async def tell_observers() -> None:
         for observer in ctx._services.observers:
-            observer.confirmed(call, action)
+            observer.confirmed(call, action, time.monotonic() - asked_at)
 
     if ctx._services.observers:  # as an effect, since a body that runs again gets the same answer in each round
         await call.channel.once("duplex-mcp/confirmation", tell_observers, tell_observers)

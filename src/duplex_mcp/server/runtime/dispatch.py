@@ -266,13 +266,17 @@ class Dispatcher:
                 route, params = self._route(exchange)
             except MCPError as error:
                 self._services.tracing.refused(exchange, error)
+                self._note_refusal(exchange, error)
                 await exchange.respond(error)
                 return
-            if self._catalog.has_middleware or not peer.resumable:
-                self._check_early(exchange)
-            self._start(
-                exchange, partial(SessionChannel, self._services.backend, self._services.pending, peer), route, params
-            )
+            open_channel = partial(SessionChannel, self._services.backend, self._services.pending, peer)
+            try:
+                if self._catalog.has_middleware or not peer.resumable:
+                    self._check_early(exchange)
+                self._start(exchange, open_channel, route, params)
+            except MCPError as error:
+                self._note_refusal(exchange, error)
+                raise
 
     async def _take_response(self, response: Response, peer: SessionRecord, caller: Caller) -> None:
         if extension := self._router.extension_named_in(response.id):
@@ -339,7 +343,16 @@ class Dispatcher:
             route, params = self._route(exchange)
         except MCPError as error:
             services.tracing.refused(exchange, error)
+            self._note_refusal(exchange, error)
             raise
+        try:
+            await self._take_stateless(exchange, route, params)
+        except MCPError as error:
+            self._note_refusal(exchange, error)
+            raise
+        return exchange
+
+    async def _take_stateless(self, exchange: Exchange, route: Route, params: object) -> None:
         feature = self._check_early(exchange) if self._catalog.has_middleware else None
         history: JSONObject = {}
         given: wire.InputResponseRequestParams = exchange.params
@@ -347,19 +360,18 @@ class Dispatcher:
         if sealed is not None and (extension := self._router.extension_named_in(sealed)):
             route, feature = self._router.resumed_by(extension, route), None
         elif sealed is not None:
-            state = (await services.keyring.sealer()).open(sealed, exchange)
+            state = (await self._services.keyring.sealer()).open(sealed, exchange)
             if "history" not in state:
                 await self._resume(exchange, state)
-                return exchange
+                return
             history = state["history"]
         if not route.while_draining:
             self._calls.check_open()
         open_channel: Callable[[Call], ClientChannel] = self._stateless_channel
         if history or (feature and feature.options.get("replay")):  # its middleware may ask, before it is resolved
-            open_channel = partial(ReplayChannel, history, services)
-        call = self._start(exchange, open_channel, route, params, background=request.method == SUBSCRIPTIONS_LISTEN)
+            open_channel = partial(ReplayChannel, history, self._services)
+        call = self._start(exchange, open_channel, route, params, background=exchange.method == SUBSCRIPTIONS_LISTEN)
         exchange.on_abandon = lambda _: call.cancel()
-        return exchange
 
     async def _resume(self, retry: Exchange, state: JSONObject) -> None:
         if "access" in state and not retry.caller.is_relayed:
@@ -397,14 +409,20 @@ class Dispatcher:
         route, checked = self._route(call.exchange)
         first.exchange.writer.forbid_repeat()
         outer._call.inner += (call,)
+        outcome: Outcome = None
         try:
+            for observer in self._services.observers:
+                observer.began(call, resumes=False)
             ctx = Context(call, self._services, self._catalog, call.exchange.params)
             run = as_current(ctx, self._handle(ctx, route, checked))
             if tally := self._services.tracing.tally:
                 run = self._services.tracing.counted(tally, call, run)
             otel = telemetry.active()
             outcome = await (self._services.tracing.call(otel, call.exchange, run) if otel else run)
+        except MCPError as refusal:
+            outcome = refusal
         finally:
+            call.report(outcome)
             outer._call.end_inner(call)
             if call.checked and not first.over:
                 first.exchange.writer.restrict_to(first.guarded_request)
@@ -443,6 +461,10 @@ class Dispatcher:
             exchange.progress_token = meta.get("progressToken")
         return route, params
 
+    def _note_refusal(self, exchange: Exchange, error: MCPError) -> None:
+        for observer in self._services.observers:
+            observer.refused(exchange, error)
+
     def _check_early(self, exchange: Exchange) -> MountedFeature | None:
         """Refuse while an HTTP status can still say why, if that reveals no hidden feature. Returns the function.
 
@@ -473,6 +495,11 @@ class Dispatcher:
     ) -> Call:
         services, call = self._services, Call(exchange, open_channel)
         self._calls.add(call, background=background, urgent=route.urgent)
+        for observer in services.observers:
+            try:
+                observer.began(call, resumes=route.resumes_call)
+            except MCPError as refusal:
+                call.cancel(refusal.with_traceback(None))
         ctx = Context(call, services, self._catalog, exchange.params)
         run = call.run(partial(self._handle, ctx, route, params), self._calls.remove)
         if tally := services.tracing.tally:
