@@ -192,7 +192,7 @@ async def test_patterns(rules, names):
             await client.call_tool(f"crm_{name}")
 
 
-async def test_a_rule_can_guard_one_tool_and_nothing_starts_for_those_whom_it_hides():
+async def test_a_rule_can_guard_tools_and_nothing_starts_for_those_whom_it_hides():
     started = []
 
     def note(principal):
@@ -200,7 +200,7 @@ async def test_a_rule_can_guard_one_tool_and_nothing_starts_for_those_whom_it_hi
         return principal
 
     rules = {"*": {"visible": lambda ctx: ctx.principal.subject != "bob"}, "delete_*": {"scopes": "admin"}}
-    server = company(Proxy(crm(), principal=note), rules)
+    server = company(Proxy(crm(), principal=note), rules, visible=lambda ctx, feature: feature.kind == "tool")
     async with Client(server, principal=Principal("bob")) as bob:
         assert await listed(bob) == {}
         assert "Unknown tool" in (await refusal(bob.call_tool("crm_query"))).message

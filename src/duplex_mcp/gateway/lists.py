@@ -173,6 +173,8 @@ class Lists:
         self, options: ProxyOptions, services: Services, pool: Pool, announce: Callable[[GroupKey, FeatureKind], None]
     ) -> None:
         self.naming = Naming()
+        self.max_age: float | None = None
+        """Seconds after which a list is fetched again before a tool or prompt is looked up in it."""
         self.patience = services.limits.provider_timeout * 0.9
         """How long a request waits: it must end before the server gives up on this provider."""
         self._options = options
@@ -196,6 +198,9 @@ class Lists:
             connection.lists[kind] = kept
         return kept
 
+    def is_recent(self, fetched: Fetched) -> bool:
+        return self.max_age is None or time.monotonic() - fetched.when < self.max_age
+
     async def current(self, downstream: Downstream, account: Account, kind: FeatureKind) -> FeatureList:
         """The list to show. It is fetched anew, unless that would start a process for what a kept list can tell."""
         pool, cached = self._pool, self.cached(downstream, account, kind)
@@ -215,7 +220,7 @@ class Lists:
     ) -> Entry | None:
         if KEY_FIELDS[kind] == "name":
             cached = self.cached(downstream, account, kind)
-            if cached and (found := cached.features.get(key)):
+            if cached and self.is_recent(cached) and (found := cached.features.get(key)):
                 return found
             return (await self.fetch(downstream, account, kind, patience, waits_anyway=True)).get(key)
 

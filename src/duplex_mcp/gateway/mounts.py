@@ -37,6 +37,8 @@ PAGE_READ = "duplex-mcp:page-read"
 # Clients give up on `server/discover` after 5 s on a pipe and 10 s over HTTP, and then take the server for an old one.
 DISCOVER_WAIT_ON_PIPE = 3.0
 DISCOVER_WAIT_OVER_HTTP = 7.0
+LOCKED_LIST_SECONDS = 30.0
+"""Under a lock, a call is not checked against an older list than this: an upstream need not announce its changes."""
 RULES_WAIT = 0.5
 """How much longer a handshake waits for the rules, and the lists that they need, than for an upstream's start."""
 
@@ -71,6 +73,7 @@ class Mounts:
             mount.visible or mount.server.settings.visible or (mount.tools and mount.tools.has_visible)
             for mount in mounts
         )
+        self.is_locked = any(mount.tools and mount.tools.lock for mount in mounts)
         own = {prefix_of(path) for path in self.paths}
         others = {prefix_of(path) for path, _ in states} - own
         reserved = sorted(other[len(each) :] for each in own if each for other in others if other.startswith(each))
@@ -155,6 +158,7 @@ def mounts_of(upstream: Upstream, ctx: Context) -> Mounts:
         root = next(each for each in catalog_of(ctx).with_includers() if each.owner.services is services)
         mounts = upstream.mounts = Mounts(upstream, root)
         upstream.lists.naming = mounts.naming
+        upstream.lists.max_age = LOCKED_LIST_SECONDS if mounts.is_locked else None
     return mounts
 
 

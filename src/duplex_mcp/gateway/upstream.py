@@ -344,7 +344,7 @@ class Upstream:
         call = call_of(ctx)
         connection = None if call.peer.id else self._pool.stateless_http(call.exchange.caller.owner)
         fetched = connection.lists.get(kind) if connection else None
-        return fetched.features.get(name) if fetched else None
+        return fetched.features.get(name) if fetched and self.lists.is_recent(fetched) else None
 
     async def find(self, ctx: Context, kind: FeatureKind, key: str, patience: float) -> Entry | None:
         downstream, account, holder = await self._locate(ctx)

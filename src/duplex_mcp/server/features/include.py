@@ -616,12 +616,11 @@ class Mount(Source):
         if page is None:
             listed = await self.source.list(kind, context_for(ctx, self.server), cursor)
             features, next_cursor = listed if isinstance(listed, Page) else (listed, None)
-            page = MountedPage([self.view(feature) for feature in features], next_cursor)
+            views = [self.view(feature) for feature in features]
+            page = MountedPage([view for view in views if not view.withheld], next_cursor)
             page.is_partial = isinstance(listed, MountedPage) and listed.is_partial
-            if self.tools and kind == "tool":
-                if not (next_cursor or page.is_partial):
-                    self.note_last_page(page.features)
-                page.features = [each for each in page.features if not each.withheld]
+            if kind == "tool" and not (next_cursor or page.is_partial):
+                self.note_last_page(views)
             if not cursor and self.source.list_is_fixed(kind):
                 memo[key] = page
         return page
