@@ -284,9 +284,14 @@ class ToolRules:
         name = entry["name"]
         matches = self._exact.get(name, []) if is_builtin else self._matching(name)
         self._unmatched.difference_update((each.key, None) for each in matches)
-        changed = self._guarded(entry, matches)
-        if changed.withheld:
+        changed = self._offered(entry, matches, is_builtin)
+        if changed.withheld:  # it may be the one tool that has an argument
             self._unmatched.difference_update((each.key, key) for each in matches for key in each.rule.arguments)
+        return changed
+
+    def _offered(self, entry: JSONObject, matches: list[_Match], is_builtin: bool) -> ChangedTool:
+        name, changed = entry["name"], self._guarded(entry, matches)
+        if changed.withheld:
             return changed
         if problem := self.clash(name):
             self._report(problem)
