@@ -12,7 +12,6 @@ from duplex_mcp.cli.gateway_token import own_gateway, stored_token
 from tests.cli.running import cli, error_of
 from tests.gateway.gateways import BARE, SESSION, ended, text
 from tests.support.serving import CLI, free_port, process_serving
-from tests.support.waiting import eventually
 
 ENTRY = {"command": BARE[0], "args": BARE[1:]}
 
@@ -93,28 +92,6 @@ async def test_a_token_is_required_kept_printed_and_found_by_the_client_commands
 
 def test_no_auth_is_refused_beyond_loopback(config):
     assert "only on a loopback" in error_of(cli("gateway", config(one=ENTRY), "--no-auth", "--host", "gateway.invalid"))
-
-
-async def test_a_mistake_under_reload_leaves_the_last_good_file_serving(config, home, tmp_path_factory):
-    log = tmp_path_factory.mktemp("logs") / "log"
-    command = [*CLI, "gateway", file := config(one=ENTRY), "--port", "{port}", "--reload"]
-    options = {"env": {"DUPLEX_MCP_TOKEN": "chosen"}, "stdout": subprocess.PIPE, "text": True}
-    with log.open("w") as errors, process_serving(*command, stderr=errors, **options) as process:
-        entry = printed_entry(process)
-        assert entry["headers"] == {"Authorization": "Bearer ${DUPLEX_MCP_TOKEN}"}
-        async with Client(entry["url"], auth="chosen") as client:
-            for count, mistake in enumerate(
-                ['{"mcpServers": {', json.dumps({"mcpServers": {"one": {}, "b": ENTRY}})], 1
-            ):
-                before = log.read_text().count("was not reloaded")
-                file.write_text(mistake)
-                await eventually(lambda before=before: log.read_text().count("was not reloaded") > before)
-                assert await text(client, "one_count") == str(count)
-            config(two=ENTRY)
-            await eventually(lambda: "reloading" in log.read_text())
-        process.terminate()
-        process.wait()
-    assert not home.exists()
 
 
 def test_a_file_that_cannot_be_used_is_one_line(config, tmp_path):

@@ -1,19 +1,21 @@
 """`duplex-mcp gateway`."""
 
+import asyncio
 import hmac
 import json
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import click
 
 from duplex_mcp.cli.gateway_token import mark_serving, stored_token
 from duplex_mcp.cli.run import serving_command
 from duplex_mcp.host.logs import notice
-from duplex_mcp.host.source import ServerSource
+from duplex_mcp.host.source import LiveSource
 from duplex_mcp.net import is_loopback
 from duplex_mcp.protocol.errors import FORBIDDEN, MCPError
 from duplex_mcp.protocol.principal import Principal
@@ -32,7 +34,7 @@ _SECONDS = click.FloatRange(0, 10**9, min_open=True)
 
 
 @dataclass(kw_only=True, slots=True)
-class GatewaySource(ServerSource):
+class GatewaySource(LiveSource):
     """A gateway's file, and what the command line adds to it."""
 
     path: Path
@@ -44,12 +46,16 @@ class GatewaySource(ServerSource):
     no_token: str | None = None
     """The flag that makes every caller the owner."""
     chosen_token: str = field(default="", repr=False)
-    left_out: frozenset[str] | None = None
-    """The keys of the entries that the configuration now being served could not use."""
-    _metrics_tokens: list[str] = field(default_factory=list, repr=False)
+    config: "GatewayConfig" = field(init=False, repr=False)
+    """What is being served. A worker that starts later gets this, whatever the file holds by then."""
+    gateway: "Gateway | None" = None
+    """Set in a process that serves."""
 
-    def watched(self) -> Path:
-        return self.path
+    def __str__(self) -> str:
+        return self.path.name
+
+    def files(self) -> Sequence[Path]:
+        return self.config.files
 
     def read(self) -> "GatewayConfig":
         """The file as it is now. A mistake in it raises `click.ClickException`."""
@@ -78,7 +84,8 @@ class GatewaySource(ServerSource):
             raise _failure(f"{self.path}: {error}") from None
 
     def server(self) -> "Server":
-        return self.build(self.read()).server
+        self.gateway = self.build(self.config)
+        return self.gateway.server
 
     def for_http(self) -> "Application":
         from duplex_mcp.host.applications import Application
@@ -93,9 +100,7 @@ class GatewaySource(ServerSource):
         return self._metrics_tokens
 
     def began_serving(self, host: str, port: int) -> dict[str, str]:
-        config = self.read()
-        self.left_out = frozenset(config.problems)
-        if auth := config.settings.auth:
+        if auth := self.config.settings.auth:
             return {} if auth.login or auth.jwt else {"Authorization": "Bearer YOUR_TOKEN"}
         if self.no_token:
             return {}
@@ -104,14 +109,26 @@ class GatewaySource(ServerSource):
         mark_serving(host, port)
         return {"Authorization": f"Bearer {stored_token()}"}
 
-    def check_change(self) -> None:
-        if self.left_out is None:  # nothing is being served
-            return
+    def read_change(self) -> "GatewayConfig":
+        from duplex_mcp.client import ConfigError
+        from duplex_mcp.gateway.config.reload import check_change
+
         config = self.read()
-        if new := [problem for key, problem in config.problems.items() if key not in self.left_out]:
-            raise _failure(new[0])
-        self._require_entries(config)
-        self.left_out = frozenset(config.problems)
+        try:
+            check_change(self.config, config)
+        except ConfigError as error:
+            raise _failure(str(error)) from None
+        return config
+
+    def apply(self, change: object) -> None:
+        from duplex_mcp.gateway.config.reload import apply_change
+        from duplex_mcp.server.server import state_of
+
+        config = cast("GatewayConfig", change)
+        if self.gateway:
+            loop = state_of(self.gateway.server).running_services().spawner.loop
+            asyncio.run_coroutine_threadsafe(apply_change(self.gateway, self.config, config), loop).result()
+        self.config = config
 
     def _owner_token(self) -> str | None:
         return None if self.no_token else self.chosen_token or stored_token()
@@ -199,8 +216,9 @@ def gateway(
         source.chosen_token = os.environ.get(_TOKEN, "").strip().removeprefix("Bearer ")
         if not re.fullmatch("[!-~]*", source.chosen_token):
             raise _failure(f"{_TOKEN} must be printable ASCII with no spaces")
+    source.config = source.read()
     if check:
         from duplex_mcp.cli.gateway_check import check_file
 
-        raise click.exceptions.Exit(0 if check_file(source.read()) else 1)
+        raise click.exceptions.Exit(0 if check_file(source.config) else 1)
     return source

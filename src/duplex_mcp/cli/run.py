@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from duplex_mcp.host.logs import FORMATS, LEVELS, LogOptions, is_json, notice
+from duplex_mcp.host.reload import reload_on_hangup
 from duplex_mcp.host.source import PythonSource, Ready, ServerSource, Site, prepare, starting_up
 from duplex_mcp.protocol.errors import MCPError
 
@@ -21,7 +22,7 @@ _OPTIONS = [
     click.option("--stdio", is_flag=True, help="Serve on standard input and output, not HTTP."),
     click.option("--workers", metavar="N", type=click.IntRange(1), default=1, help="Processes. Several need Redis."),
     click.option("--backend", metavar="URL", help="A Redis URL, to share sessions between workers."),
-    click.option("--reload", is_flag=True, help="Restart when the server's source changes."),
+    click.option("--reload", is_flag=True, help="Reload when a file changes, as SIGHUP does."),
     click.option(
         "--allow-origin",
         "allowed_origins",
@@ -63,9 +64,12 @@ def serving_command(body: Callable[..., ServerSource]) -> click.Command:
         site = Site(source=source, logs=logs, **settings)
         logs.begin()
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the server installs its own handler
+        if stdio:
+            _refuse_http_options(click.get_current_context())
+        if not site.is_supervised:
+            reload_on_hangup(source)
         with suppress(KeyboardInterrupt):
             if stdio:
-                _refuse_http_options(click.get_current_context())
                 _serve_stdio(site)
             else:
                 _serve_http(site)

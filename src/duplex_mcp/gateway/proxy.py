@@ -38,7 +38,7 @@ from duplex_mcp.server.features.base import KEY_FIELDS, Feature, FeatureKind, Pa
 from duplex_mcp.server.features.catalog import Catalog, providers_in
 from duplex_mcp.server.features.include import BareFeature, Lookup, Match, MountedPage, MountPath, Reference
 from duplex_mcp.server.features.listing import invalid_cursor
-from duplex_mcp.server.runtime.services import current_services
+from duplex_mcp.server.runtime.services import Services, current_services
 from duplex_mcp.server.server import Server
 from duplex_mcp.server.session import check_timeout
 from duplex_mcp_types import CallToolResult, Completion
@@ -246,6 +246,11 @@ class Proxy(Provider, ForwardsSkills):
             return None
         entry = upstream.find_at_once(ctx, kind, key)
         return _feature_for(entry, upstream) if entry else None
+
+    def _retire(self, services: Services) -> None:
+        """Called when it has been taken out of a running server."""
+        if upstream := self._running.get(id(services)):
+            upstream.retire()
 
     def _skill_forwarder(self, ctx: Context) -> SkillForwarder:
         return _Skills(self._upstream(ctx))

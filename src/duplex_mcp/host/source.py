@@ -5,7 +5,7 @@ import gc
 import os
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,12 +39,9 @@ class ServerSource(ABC):
         """The application to serve, or a server that needs one made for it."""
         return self.server()
 
-    @abstractmethod
     def watched(self) -> Path:
-        """What `--reload` watches: one file, or the Python files in and under a folder."""
-
-    def check_change(self) -> None:  # noqa: B027
-        """Raise `click.ClickException` if the running workers should stay, because what has changed is a mistake."""
+        """The folder in and under which `--reload` watches the Python files."""
+        return Path.cwd()
 
     def defaults(self) -> Mapping[str, object]:
         """Values for the flags that were not given: any of log_level, log_format, access_log and drain_delay."""
@@ -57,6 +54,22 @@ class ServerSource(ABC):
     def began_serving(self, host: str, port: int) -> dict[str, str]:
         """Learn the address, in the process that holds it. Returns the headers that a host's configuration needs."""
         return {}
+
+
+class LiveSource(ServerSource):
+    """A source whose changes a running server can take, with no restart. Its `str` names it."""
+
+    @abstractmethod
+    def files(self) -> Sequence[Path]:
+        """What `--reload` watches."""
+
+    @abstractmethod
+    def read_change(self) -> object:
+        """Read and check the files as they are now. A mistake raises `click.ClickException`."""
+
+    @abstractmethod
+    def apply(self, change: object) -> None:
+        """Make that what this source builds, and what its running server serves. Not for the event loop's thread."""
 
 
 @dataclass(frozen=True, slots=True)

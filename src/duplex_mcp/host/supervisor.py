@@ -10,19 +10,20 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection as PipeEnd
 from multiprocessing.process import BaseProcess
-from pathlib import Path
 
 import click
 
 from duplex_mcp.host.logs import notice
-from duplex_mcp.host.source import Ready, ServerSource, Site
+from duplex_mcp.host.reload import changes_of, on_hangup, reload, ticks
+from duplex_mcp.host.source import LiveSource, Ready, ServerSource, Site
 from duplex_mcp.limits import Limits
 
-TICK_SECONDS = 0.25
+APPLY_SECONDS = 60  # for a worker to take a changed file
 KILL_AFTER_SECONDS = 2  # after the deadline at which a worker should have ended itself
 
 _spawning = multiprocessing.get_context("spawn")
@@ -33,10 +34,7 @@ def supervise(site: Site, on_ready: Callable[[Ready], None]) -> None:
     with site.listen() as listener:
         pool = _Pool(site, listener, on_ready)
         try:
-            if site.reload:
-                _reload_on_change(pool, site.source)
-            else:
-                _keep_alive(pool)
+            _keep_running(pool, site)
         finally:
             for number in (signal.SIGINT, signal.SIGTERM):  # a second Ctrl+C reaches the workers by itself
                 signal.signal(number, signal.SIG_IGN)
@@ -45,7 +43,7 @@ def supervise(site: Site, on_ready: Callable[[Ready], None]) -> None:
 
 
 class _Pool:
-    """The worker processes. Each reports on a pipe that it is ready, and stops when that pipe is closed."""
+    """The worker processes. Each has a pipe on which it reports and gets changes, and stops when that is closed."""
 
     def __init__(self, site: Site, listener: socket.socket, on_ready: Callable[[Ready], None]) -> None:
         self._site = site
@@ -72,18 +70,40 @@ class _Pool:
             self._workers.pop(worker).close()
             self._add(1)
 
-    def stop(self) -> None:
+    def apply(self, source: LiveSource, change: object) -> None:
+        """Put a change in force in every worker. One that cannot take it is stopped, and so replaced."""
+        source.apply(change)
         for pipe in self._workers.values():
+            with suppress(OSError):
+                pipe.send(change)
+        deadline = time.monotonic() + APPLY_SECONDS
+        for worker, pipe in self._workers.items():
+            with suppress(EOFError, OSError):
+                if pipe.poll(max(deadline - time.monotonic(), 0)) and pipe.recv():
+                    continue
+            notice(f"Worker {worker.pid} did not take the change: stopping it")
             pipe.close()
+
+    def renew(self) -> bool:
+        """Start a new set of workers, and stop the old ones if all of the new ones came up."""
+        old = list(self._workers)
+        is_up = self.start()
+        self.stop(old if is_up else [each for each in self._workers if each not in old])
+        return is_up
+
+    def stop(self, workers: list[BaseProcess] | None = None) -> None:
+        workers = list(self._workers) if workers is None else workers
+        for worker in workers:
+            self._workers[worker].close()
         seconds = self._ready.seconds_to_exit if self._ready else Limits().exit_timeout
         deadline = time.monotonic() + seconds + KILL_AFTER_SECONDS
-        for worker in self._workers:
+        for worker in workers:
             worker.join(max(deadline - time.monotonic(), 0))
             if worker.is_alive():
                 notice(f"Worker {worker.pid} did not exit in time: killing it")
                 worker.kill()
                 worker.join()
-        self._workers.clear()
+            del self._workers[worker]
 
     def _add(self, count: int) -> list[Ready]:
         """Start workers, and wait for the report of each that comes up."""
@@ -105,50 +125,37 @@ class _Pool:
         return ours
 
 
-def _keep_alive(pool: _Pool) -> None:
-    if not pool.start():
+def _keep_running(pool: _Pool, site: Site) -> None:
+    source, hangups = site.source, list[str]()
+    on_hangup(lambda: hangups.append("SIGHUP"))
+    changes = changes_of(source) if site.reload else ticks()
+    next(changes)  # the watch begins before the files are read
+    restarts = site.reload and not isinstance(source, LiveSource)
+    if not (is_up := pool.start()) and not restarts:
         raise SystemExit(1)
     while True:
-        time.sleep(TICK_SECONDS)
-        pool.replace_dead()
-
-
-def _reload_on_change(pool: _Pool, source: ServerSource) -> None:
-    changes = _changes_in(source.watched().resolve())
-    next(changes)  # the watch begins before the file is read
-    while True:
-        if not pool.start():
+        if not is_up:
             notice("Waiting for a change")
-        for changed in filter(None, changes):
-            try:
-                source.check_change()
-            except click.ClickException as error:
-                notice(f"{', '.join(changed)} was not reloaded: {error.message}")
-            else:
-                break
-        notice(f"{', '.join(changed)} changed: reloading")
-        pool.stop()
-
-
-def _changes_in(watched: Path) -> Iterator[list[str]]:
-    """The files that changed, or none, at each tick."""
-    import watchfiles
-
-    is_folder = watched.is_dir()
-    folder = watched if is_folder else watched.parent  # an editor may replace the file, which would end a watch on it
-    for changes in watchfiles.watch(
-        folder,
-        watch_filter=watchfiles.PythonFilter() if is_folder else lambda _, path: Path(path) == watched,
-        recursive=is_folder,
-        rust_timeout=int(TICK_SECONDS * 1000),
-        yield_on_timeout=True,
-        ignore_permission_denied=True,
-    ):
-        yield sorted({os.path.relpath(path, folder) for _, path in changes})
+        while not (changed := next(changes)) and not hangups:
+            if not restarts:  # code that is being edited may make each new worker fail
+                pool.replace_dead()
+        cause = f"{', '.join(changed)} changed" if changed else "SIGHUP"
+        hangups.clear()
+        if isinstance(source, LiveSource):
+            reload(source, partial(pool.apply, source), cause)
+        elif restarts:
+            notice(f"{cause}: reloading")
+            pool.stop()
+            is_up = pool.start()
+        elif pool.renew():
+            notice(f"{cause}: started new workers")
+        else:
+            notice(f"{cause}: a new worker did not start, so the old ones go on")
 
 
 def _work(site: Site, listener: socket.socket, parent: PipeEnd) -> None:
-    threading.Thread(target=_stop_when_closed, args=(parent,), daemon=True).start()
+    on_hangup(lambda: None)  # the parent acts on it
+    threading.Thread(target=_follow_parent, args=(parent, site.source), daemon=True).start()
     from duplex_mcp.host.server import serve
 
     def report(ready: Ready) -> None:
@@ -163,8 +170,17 @@ def _work(site: Site, listener: socket.socket, parent: PipeEnd) -> None:
         raise SystemExit(error.exit_code) from None
 
 
-def _stop_when_closed(parent: PipeEnd) -> None:
-    """The parent closes the pipe to stop this worker, and so does its death. Windows has no SIGTERM to send."""
+def _follow_parent(parent: PipeEnd, source: ServerSource) -> None:
+    """Apply each change that the parent sends, until it closes the pipe or dies. Windows has no SIGTERM to send."""
     with suppress(EOFError, OSError):
-        parent.recv()
+        while True:
+            change = parent.recv()
+            assert isinstance(source, LiveSource)
+            try:
+                source.apply(change)
+            except Exception as error:
+                notice(f"Worker {os.getpid()} cannot apply the change: {error}")
+                parent.send(False)
+            else:
+                parent.send(True)
     signal.raise_signal(signal.SIGTERM)

@@ -85,6 +85,7 @@ class Credentials:
     authorization: str | None = field(repr=False)
     challenge: Challenge | None
     expires_at: float = field(init=False)
+    _check_now: asyncio.Event | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         expiry = self.principal.claims.get("exp")
@@ -102,12 +103,22 @@ class Credentials:
     async def wait_for_end(self) -> None:
         """Return once the token has expired, is refused by its verifier, or has lost a scope."""
         interval = self.challenge.auth.recheck_interval if self.challenge else RECHECK_INTERVAL
+        self._check_now = check_now = asyncio.Event()
         while (left := self.expires_at - time.time()) > 0:
-            await asyncio.sleep(min(left, interval))
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(left, interval)):
+                    await check_now.wait()
+            is_due = left > interval or check_now.is_set()
+            check_now.clear()
             with suppress(TimeoutError):
                 async with asyncio.timeout(min(self.expires_at - time.time(), 2 * VERIFY_SECONDS)):
-                    if left > interval and await self._is_refused():
+                    if is_due and await self._is_refused():
                         return
+
+    def check_soon(self) -> None:
+        """Have `wait_for_end` ask the verifier now."""
+        if self._check_now:
+            self._check_now.set()
 
     async def _is_refused(self) -> bool:
         if self.challenge is None:

@@ -20,6 +20,7 @@ from duplex_mcp.litestar.streamable import METHOD
 from duplex_mcp.openapi.asgi import started_for_tools
 from duplex_mcp.protocol.errors import MCPError
 from duplex_mcp.server.runtime.call import shutting_down
+from duplex_mcp.server.runtime.revocations import RIGHTS_CHANGED
 from duplex_mcp.server.runtime.worker import Runner, Worker
 from duplex_mcp_types.method_names import SUBSCRIPTIONS_LISTEN
 
@@ -148,6 +149,11 @@ class Service:
             if self._siblings and self._siblings.exist():
                 self._end_listen_streams()
 
+    def _check_tokens(self, message: object) -> None:
+        for http in self.exchanges:
+            if http.credentials:
+                http.credentials.check_soon()
+
     def _end_listen_streams(self) -> None:
         """End the subscriptions, which would miss the other workers' changes. A new one is refused, with the reason."""
         for http in self.exchanges:
@@ -183,6 +189,7 @@ class Service:
             try:
                 async with self._runner.running() as self._worker:
                     self._worker.spawner.spawn(self._tick())
+                    self._worker.services.messenger.on(RIGHTS_CHANGED, self._check_tokens)
                     if self.background:
                         self._worker.spawner.spawn(self.background(self._worker))
                     self._ready.set_result(self._worker)

@@ -118,6 +118,18 @@ def _read_lock(lock: "str | os.PathLike[str] | Contract | None") -> "Contract | 
     return lock if isinstance(lock, Contract) else Contract.read(lock)
 
 
+def remove_extension(catalog: Catalog, extension: Extension) -> None:
+    """Undo `add_extension`. Its lifespan ends once the calls that are running have."""
+    del catalog.settings.extensions[extension.identifier]
+    for name, fn in extension.methods().items():
+        if not isinstance(fn, Route):
+            catalog.decorated.registries["method"].remove(name)
+    for mount in catalog.wraps:
+        if any(each is extension.provider for each in providers_in(mount)):
+            catalog.unmount(mount)
+    catalog.changed()
+
+
 def include(
     catalog: Catalog,
     source: Provider,

@@ -17,6 +17,8 @@ from duplex_mcp.server.server import Server
 if TYPE_CHECKING:
     from duplex_mcp.gateway.config.users import Users
 
+EXTENSION_KEYS = ("audit", "search", "code")
+
 
 @dataclass(frozen=True, slots=True)
 class Gateway:
@@ -27,6 +29,8 @@ class Gateway:
     """None if the file has no `auth`."""
     sources: dict[str, Provider]
     """By the key of their entry."""
+    extensions: dict[str, Extension]
+    """By their key in the file."""
 
 
 def build(config: GatewayConfig, *, limits: Limits | None = None) -> Gateway:
@@ -36,14 +40,19 @@ def build(config: GatewayConfig, *, limits: Limits | None = None) -> Gateway:
 
         users = Users(settings.auth)
         auth = make_auth(settings.auth, settings.url, users)
-    version, extensions = metadata.version("duplex-mcp"), _extensions(settings)
+    extensions = {key: extension for key in EXTENSION_KEYS if (extension := extension_for(key, settings))}
     server = Server(
-        "gateway", version=version, auth=auth, limits=limits, secret_keys=settings.secret_keys, extensions=extensions
+        "gateway",
+        version=metadata.version("duplex-mcp"),
+        auth=auth,
+        limits=limits,
+        secret_keys=settings.secret_keys,
+        extensions=extensions.values(),
     )
     sources = {key: entry.source.make() for key, entry in config.entries.items()}
     for key, entry in config.entries.items():
         server.include(sources[key], **include_options(entry, config, users))
-    return Gateway(server, users, sources)
+    return Gateway(server, users, sources, extensions)
 
 
 def include_options(entry: Entry, config: GatewayConfig, users: Users | None) -> dict[str, Any]:
@@ -65,7 +74,12 @@ def include_options(entry: Entry, config: GatewayConfig, users: Users | None) ->
     return options
 
 
-def _extensions(settings: models.Settings) -> list[Extension]:
-    if settings.audit or settings.search or settings.code:
-        raise ValueError("audit, search and code are not available")
-    return []
+def extension_for(key: str, settings: models.Settings) -> Extension | None:
+    """The extension that one of `EXTENSION_KEYS` switches on, or None if it is off."""
+    if key == "search" and settings.search:
+        from duplex_mcp.extensions.search import ToolSearch
+
+        return ToolSearch(always=settings.search.always)
+    if getattr(settings, key):
+        raise ValueError(f"{key} is not available")
+    return None

@@ -13,6 +13,7 @@ from duplex_mcp.auth.named_tokens import ISSUER
 from duplex_mcp.client.config import ConfigError
 from duplex_mcp.gateway.config import models
 from duplex_mcp.protocol.principal import Principal
+from duplex_mcp.server.caller import Caller
 
 _PROVIDERS: dict[str, Callable[..., IdentityProvider]] = {
     "openid": auth.OpenID,
@@ -51,7 +52,7 @@ class Users:
             self.groups.replace(groups, claim=issued.groups_claim if issued else None)
         except ValueError as error:
             raise ConfigError(f"auth.users: {error}") from None
-        self._ids, self._operators = ids, frozenset[str]()
+        self._ids = ids
         admitted = issued.admit if issued and issued.admit is not None else [EVERYONE] if settings.jwt else []
         self._admitted = frozenset([*admitted, *settings.users])
 
@@ -65,8 +66,12 @@ class Users:
     def admits(self, principal: Principal) -> bool:
         return self.groups.has_any(principal, self._admitted)
 
-    def is_operator(self, principal: Principal | None) -> bool:
-        return self.groups.has_any(principal, self._operators)
+    def still_admits(self, caller: Caller) -> bool:
+        """Whether a caller who entered earlier could do so now, apart from the expiry of a token."""
+        if caller.principal and caller.principal.issuer == ISSUER:
+            token = caller.headers.get("authorization", "").partition(" ")[2].strip()
+            return (now := self.tokens.find(token)) is not None and now.subject == caller.principal.subject
+        return caller.principal is not None and self.admits(caller.principal)
 
 
 def _id_of(name: str, user: models.User, *, has_provider: bool) -> tuple[str, str]:

@@ -12,6 +12,9 @@ from duplex_mcp.server.runtime.call import Call, Calls, current_call
 from duplex_mcp.server.runtime.messenger import Messenger
 from duplex_mcp.server.runtime.threads import Spawner
 
+RIGHTS_CHANGED = "rights-changed"
+"""The type of a message after which the token of each open stream is checked at once."""
+
 CHECK_INTERVAL = 5.0  # seconds between checks that the logins in use are still valid
 CONCURRENT_CHECKS = 50
 STOP_SECONDS = 2.0  # for a cancelled handler to stop, before its client is answered without it

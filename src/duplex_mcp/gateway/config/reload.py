@@ -1,0 +1,160 @@
+"""Applying a changed file to the gateway that is running."""
+
+import asyncio
+from dataclasses import replace
+from typing import cast
+
+from duplex_mcp.client.config import ConfigError
+from duplex_mcp.gateway.config import models
+from duplex_mcp.gateway.config.builder import EXTENSION_KEYS, Gateway, build, extension_for, include_options
+from duplex_mcp.gateway.config.values import GatewayConfig
+from duplex_mcp.gateway.options import logger
+from duplex_mcp.gateway.proxy import Proxy
+from duplex_mcp.protocol.errors import FORBIDDEN, INVALID_PARAMS, RESOURCE_NOT_FOUND, MCPError
+from duplex_mcp.server import registration
+from duplex_mcp.server.features.base import KINDS, Provider
+from duplex_mcp.server.features.catalog import Catalog, providers_in
+from duplex_mcp.server.features.include import Mount
+from duplex_mcp.server.runtime.call import Call
+from duplex_mcp.server.runtime.revocations import RIGHTS_CHANGED
+from duplex_mcp.server.runtime.services import Services
+from duplex_mcp.server.server import state_of
+from duplex_mcp_types.method_names import PROMPTS_GET, RESOURCES_READ, TOOLS_CALL
+
+_REFUSALS = (FORBIDDEN, INVALID_PARAMS, RESOURCE_NOT_FOUND)  # any other error says nothing of the caller's rights
+
+
+def check_change(old: GatewayConfig, new: GatewayConfig) -> None:
+    """Raise ConfigError unless a gateway that serves `old` can go over to `new`. What is new is tried out first."""
+    if problems := [problem for key, problem in new.problems.items() if key not in old.problems]:
+        raise ConfigError(problems[0])
+    if not new.entries:
+        raise ConfigError("it has no server that can be used")
+    before, after = _fixed_settings(old.settings), _fixed_settings(new.settings)
+    if key := next((key for key in before if before[key] != after[key]), None):
+        raise ConfigError(f"a change to {key} needs a restart")
+    # A server needs no trial, since its Proxy starts even while it is down.
+    untried = {
+        key: entry
+        for key, entry in new.entries.items()
+        if entry.source.kind != "server" and not _keeps_source(key, old, new)
+    }
+
+    async def try_out() -> None:
+        async with build(replace(new, entries=untried)).server.running():
+            pass
+
+    try:
+        build(new)
+        if untried or _changed_extensions(old, new):
+            asyncio.run(try_out())
+    except (ImportError, MCPError, OSError, ValueError) as error:
+        raise ConfigError(str(error)) from None
+
+
+def _fixed_settings(settings: models.Settings) -> dict[str, object]:
+    """Those that are read only at the start."""
+    auth = settings.auth
+    issued = auth and (auth.login or auth.jwt)
+    return {
+        "whether there is `auth`": auth is None,
+        "the identity provider in `auth`": issued and (type(issued), issued.given(without=["groups_claim", "admit"])),
+        "`url`": settings.url,
+        "`secret_keys`": settings.secret_keys,
+        "`limits`": settings.limits,
+        "`log`": settings.log,
+        "`drain_delay`": settings.drain_delay,
+    }
+
+
+def _keeps_source(key: str, old: GatewayConfig, new: GatewayConfig) -> bool:
+    return key in old.entries and key in new.entries and old.entries[key].source == new.entries[key].source
+
+
+def _changed_extensions(old: GatewayConfig, new: GatewayConfig) -> list[str]:
+    return [key for key in EXTENSION_KEYS if getattr(old.settings, key) != getattr(new.settings, key)]
+
+
+async def apply_change(gateway: Gateway, old: GatewayConfig, new: GatewayConfig) -> None:
+    """Go over to a file that `check_change` has passed. Nothing is awaited until all of it is in force."""
+    state = state_of(gateway.server)
+    catalog, services = state.catalog, state.running_services()
+    _replace_entries(gateway, old, new, services)
+    if gateway.users and new.settings.auth:
+        gateway.users.replace(new.settings.auth)
+    for key in _changed_extensions(old, new):
+        if extension := gateway.extensions.pop(key, None):
+            registration.remove_extension(catalog, extension)
+        if extension := extension_for(key, new.settings):
+            registration.add_extension(catalog, extension)
+            gateway.extensions[key] = extension
+    for kind in KINDS:
+        catalog.changed(kind)
+    services.messenger.receive({"type": RIGHTS_CHANGED})
+    await asyncio.gather(*(_stop_if_refused(call, gateway, services) for call in services.calls))
+    await _sign_out(_token_holders(old) - _token_holders(new), gateway, new, services)
+
+
+def _token_holders(config: GatewayConfig) -> set[str]:
+    users = config.settings.auth.users if config.settings.auth else {}
+    return {name for name, user in users.items() if user.token is not None}
+
+
+async def _sign_out(names: set[str], gateway: Gateway, config: GatewayConfig, services: Services) -> None:
+    """End these users' logins at upstreams, which the next person to get one of the names would otherwise inherit."""
+    for key, source in gateway.sources.items():
+        for name in names if isinstance(source, Proxy) and config.entries[key].source.options.get("login") else ():
+            try:
+                await services.lifespans.wait_for(source)
+                await cast(Proxy, source).sign_out(name)
+            except MCPError as error:
+                logger.error("%r is still signed in at %r. Use `duplex-mcp logins revoke`: %s", name, key, error)
+
+
+def _replace_entries(gateway: Gateway, old: GatewayConfig, new: GatewayConfig, services: Services) -> None:
+    """Include every entry anew, in the file's order. One whose source is the same keeps its provider."""
+    server, catalog = gateway.server, state_of(gateway.server).catalog
+    earlier = dict(gateway.sources)
+    mounts = [mount for source in earlier.values() for mount in _mounts_of(source, catalog)]
+    sources = {
+        key: earlier[key] if _keeps_source(key, old, new) and _mounts_of(earlier[key], catalog) else entry.source.make()
+        for key, entry in new.entries.items()
+    }
+    try:
+        for key, entry in new.entries.items():
+            server.include(sources[key], **include_options(entry, new, gateway.users))
+    except Exception:  # such as a lock file that has been removed since the check
+        for source in sources.values():
+            for mount in [each for each in _mounts_of(source, catalog) if each not in mounts]:
+                catalog.unmount(mount)
+        raise
+    for mount in mounts:
+        catalog.unmount(mount)
+    for key, source in earlier.items():
+        if isinstance(source, Proxy) and sources.get(key) is not source:
+            source._retire(services)
+    gateway.sources.clear()
+    gateway.sources.update(sources)
+
+
+def _mounts_of(source: Provider, catalog: Catalog) -> list[Mount]:
+    return [mount for mount in catalog.wraps if any(each is source for each in providers_in(mount))]
+
+
+async def _stop_if_refused(call: Call, gateway: Gateway, services: Services) -> None:
+    """End a running call that its caller could no longer make."""
+    caller = call.exchange.caller
+    is_refused = bool(gateway.users and caller.principal and not gateway.users.still_admits(caller))
+    if (is_refused or await _is_refused(call, services)) and not call.over:
+        logger.warning("A call of %s was stopped, since the changed file no longer allows it", caller.owner)
+        problem = "The gateway no longer allows this call, so it was stopped. It may have had its effect."
+        call.cancel(MCPError(FORBIDDEN, problem))
+
+
+async def _is_refused(call: Call, services: Services) -> bool:
+    if call.exchange.method in (TOOLS_CALL, PROMPTS_GET, RESOURCES_READ):
+        try:
+            await services.check_access(call.exchange, {**(call.access or {}), "provided": True})
+        except MCPError as error:
+            return error.code in _REFUSALS and not error.upstream
+    return any([await _is_refused(inner, services) for inner in call.inner])
