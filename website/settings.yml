@@ -23,6 +23,7 @@ extra:
 markdown_extensions:
   - tables
   - pymdownx.highlight
+  - pymdownx.magiclink  # docstrings have bare URLs
   - pymdownx.superfences
   - toc:
       permalink: true

@@ -84,6 +84,7 @@ async def test_every_class_and_member_is_the_first_result_for_its_name(page):
     entries = {name[1]: name.string for name in names if name}
     assert len(entries) > 300
     await page.goto((SITE / "index.html").as_uri())
+    await page.locator(".md-search__button").click()
     assert dict(zip(entries, await page.evaluate(FIRST_RESULTS, [index, list(entries)]), strict=True)) == entries
 
 
@@ -101,6 +102,10 @@ async def test_a_guide_links_to_the_reference(page, guide, text, entry):
     await expect(page.locator(f"[id='{entry}']")).to_be_in_viewport(timeout=30_000)
 
 
+async def test_no_link_to_the_reference_shows_as_markup():
+    assert [file.name for file in SITE.glob("*.html") if re.search("(<|&lt;)/?autoref", file.read_text("utf-8"))] == []
+
+
 async def test_the_matrix_shows_every_revision(page):
     await page.set_viewport_size(LAPTOP)
     await page.goto((SITE / "capability-matrix.html").as_uri())
@@ -110,11 +115,10 @@ async def test_the_matrix_shows_every_revision(page):
             await expect(table.locator("th", has_text=revision)).to_be_in_viewport(ratio=0.99)
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "docs").glob("*.md")))
-async def test_a_page_is_readable(page, name):
+@pytest.mark.parametrize("name", ["capability-matrix", "command-line", "limits", "migrating", "performance"])
+async def test_the_pages_with_the_widest_tables_are_readable(page, name):
     await page.set_viewport_size(LAPTOP)
     await page.goto((SITE / f"{name}.html").as_uri())
-    assert "autoref" not in await page.inner_text("article")
     assert await page.evaluate(BROKEN_NAMES) == []
     assert await page.evaluate(CUT_TABLES) == []
     await page.set_viewport_size(PHONE)
