@@ -77,6 +77,18 @@ class Limits:
     durable_timeout: float = 5.0
     durable_lease: float = 5.0
 
+    # CodeMode's programs
+    program_bytes: int = 256 * 1024
+    program_cpu: float = 10.0
+    program_timeout: float = 300.0
+    program_memory_bytes: int = 256 * MIB
+    program_calls: int = 1000
+    program_argument_bytes: int = 8 * MIB
+    program_output_bytes: int = 1 * MIB
+    programs: int = 1000
+    programs_per_caller: int = 100
+    sandboxes: int = 4
+
     # One connection
     keep_alive_interval: float = 15.0
     read_timeout: float = 60.0

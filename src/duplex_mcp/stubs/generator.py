@@ -11,7 +11,7 @@ import re
 import textwrap
 import unicodedata
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from inspect import cleandoc
 from typing import Any, TypeAlias
 
@@ -145,13 +145,16 @@ class _TypedDict:
 class Definitions:
     """The types at the top of a module."""
 
-    def __init__(self) -> None:
-        self.scope = NameScope(GLOBALS)
+    def __init__(self, taken: Iterable[str] = GLOBALS, *, with_descriptions: bool = True) -> None:
+        self.scope = NameScope(taken)
+        self._with_descriptions = with_descriptions
         self.recursive: set[str] = set()  # the quoted names in use
         self._by_name: dict[str, _TypedDict | Members] = {}
         self._alike: dict[tuple[str, _TypedDict], str] = {}
 
     def add_typed_dict(self, wish: str, keys: tuple[Key, ...], description: str = "", *, claimed: bool = False) -> str:
+        if not self._with_descriptions:
+            description, keys = "", tuple(replace(key, description="") for key in keys)
         body = _TypedDict(description, keys)
         name = wish if claimed else self._alike.get((wish, body)) or self.scope.claim(wish)
         self._alike[wish, body] = name
@@ -163,6 +166,9 @@ class Definitions:
 
     def is_typed_dict(self, members: Members) -> bool:
         return len(members) == 1 and isinstance(self._by_name.get(members[0]), _TypedDict)
+
+    def typed_dicts(self) -> frozenset[str]:
+        return frozenset(name for name, body in self._by_name.items() if isinstance(body, _TypedDict))
 
     def blocks(self) -> list[list[str]]:
         return [
@@ -196,7 +202,8 @@ class Definitions:
 class Translator:
     """Translates one root schema into Python types. A part that it cannot follow becomes Any, noted in `problems`."""
 
-    def __init__(self, root: JSONObject, name: str, definitions: Definitions) -> None:
+    def __init__(self, root: JSONObject, name: str, definitions: Definitions, max_depth: int = MAX_DEPTH) -> None:
+        self._max_depth = max_depth
         self.schemas = SchemaReader(root)
         self.problems: list[str] = []
         self._name = name
@@ -212,8 +219,8 @@ class Translator:
             return ANY
         if self._budget < 0:
             return self._loose(f"it has more than {MAX_SCHEMAS} parts")
-        if self._depth == MAX_DEPTH:
-            return self._loose(f"it is nested more than {MAX_DEPTH} deep")
+        if self._depth == self._max_depth:
+            return self._loose(f"it is nested more than {self._max_depth} deep")
         self._depth += 1
         members = tuple(dict.fromkeys(self._members(schema, hint, claimed)))
         self._depth -= 1
@@ -347,23 +354,25 @@ def _imports(body: str) -> str:
     return "\n\n".join(filter(None, groups))
 
 
-class _Method:
-    def __init__(self, tool: Tool, definitions: Definitions) -> None:
+class Signature:
+    """A tool's parameters and its result, as Python types. What lies deeper than `max_depth` is Any."""
+
+    def __init__(self, tool: Tool, definitions: Definitions, *, max_depth: int = MAX_DEPTH) -> None:
         self.tool = tool
         self.warnings: list[str] = []
+        self.unwraps = False
+        """Whether its structured content is only a wrapper around "result"."""
         self._definitions = definitions
+        self._max_depth = max_depth
         self._stem = class_name(tool.name, "Tool")
-        self._returns = "CallToolResult"
-        self._result: str | None = None  # the TypedDict that the structured content is checked against
-        self._wraps = False  # the result is no TypedDict, so it is checked as the "result" key of one
-        self._unwraps = False  # the method returns only the "result"
+        self._returns = ANY
         self._read_input()
         if tool.output_schema is not None:
             self._read_output()
 
     def _read_input(self) -> None:
         schema = to_wire(self.tool.input_schema)
-        types = Translator(schema, f"{self._stem}Arguments", self._definitions)
+        types = Translator(schema, f"{self._stem}Arguments", self._definitions, self._max_depth)
         self._shape = shape = types.schemas.shape(schema)
         self._keys = types.keys_of(shape, self._stem)
         self._others = types.type_of(shape.others, f"{self._stem}Value") if shape.is_open else None
@@ -371,25 +380,50 @@ class _Method:
 
     def _read_output(self) -> None:
         schema, name = to_wire(self.tool.output_schema), f"{self._stem}Result"
-        types = Translator(schema, name, self._definitions)
+        types = Translator(schema, name, self._definitions, self._max_depth)
         shape = types.schemas.shape(schema)
-        self._unwraps = shape.properties.keys() == shape.required == {"result"} and not shape.is_open
-        if self._unwraps:
-            members = types.type_of(shape.properties["result"], name)
+        self.unwraps = shape.properties.keys() == shape.required == {"result"} and not shape.is_open
+        if self.unwraps:
+            self._returns = types.type_of(shape.properties["result"], name)
+        elif "properties" in schema and self._max_depth:
+            self._returns = types.follow("#")
         else:
-            members = types.follow("#") if "properties" in schema else types.type_of(schema, name)
-        self._returns = annotation(members)
-        if self._definitions.is_typed_dict(members) and not self._unwraps:
-            self._result = self._returns
-        else:
-            self._wraps, self._unwraps = not self._unwraps, True
-            self._result = self._definitions.add_typed_dict(f"_{name}", (Key("result", members, True, ""),))
+            self._returns = types.type_of(schema, name)
         self._warn("output", types)
 
     def _warn(self, side: str, types: Translator) -> None:
         self.warnings += [
             f"Part of the {side} of tool {self.tool.name!r} is loosely typed: {problem}" for problem in types.problems
         ]
+
+    def argument_names(self) -> dict[str, str]:
+        """The name of each argument as a parameter of `stub`."""
+        return NameScope(()).claim_all((key.name for key in self._keys), "argument")
+
+    def stub(self, name: str) -> str:
+        """The declaration of a function, on one line."""
+        names = self.argument_names()
+        parameters = ["*"] if self._keys else []
+        parameters += [
+            f"{names[key.name]}: {annotation(key.type)}{'' if key.is_required else ' = ...'}" for key in self._keys
+        ]
+        if self._others:
+            parameters.append(f"**{NameScope(names.values()).claim('others')}: {annotation(self._others)}")
+        return f"async def {name}({', '.join(parameters)}) -> {annotation(self._returns)}: ..."
+
+
+class _Method(Signature):
+    def __init__(self, tool: Tool, definitions: Definitions) -> None:
+        super().__init__(tool, definitions)
+        self._result: str | None = None  # the TypedDict that the structured content is checked against
+        self._wraps = False  # the result is no TypedDict, so it is checked as the "result" key of one
+        if tool.output_schema is None:
+            self._returns = ("CallToolResult",)
+        elif definitions.is_typed_dict(self._returns) and not self.unwraps:
+            self._result = annotation(self._returns)
+        else:
+            self._wraps = not self.unwraps
+            self._result = definitions.add_typed_dict(f"_{self._stem}Result", (Key("result", self._returns, True, ""),))
 
     def lines(self, name: str) -> list[str]:
         scope = NameScope(["self", "OMITTED", self._result or ""])
@@ -405,10 +439,10 @@ class _Method:
         call = f"_call_as({self._result}, " if self._result else "_call("
         opening = f"await self.{call}{string(self.tool.name)}, {{"
         closing = "}, wrap=True)" if self._wraps else "})"
-        if self._unwraps:
+        if self.unwraps or self._wraps:
             opening, closing = f"({opening}", f'{closing})["result"]'
         return [
-            *bracketed(f"async def {name}(", parameters, f") -> {self._returns}:", INDENT),
+            *bracketed(f"async def {name}(", parameters, f") -> {annotation(self._returns)}:", INDENT),
             *docstring(self._description(names), INDENT * 2),
             *bracketed(f"return {opening}", entries, closing, INDENT * 2),
         ]

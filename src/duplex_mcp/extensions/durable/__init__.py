@@ -35,20 +35,22 @@ class Durable(Extension):
 
     def __init__(self, url: str | None = None) -> None:
         self._url = None if url is None else checked_url(url)
-        self._has_tools = False
+        self.has_durable_tools = False
+        """Another extension may have this attribute too, for the tools that it provides."""
 
     def configure(self, options: dict[str, Any]) -> None:
         if options["durable"] is not True:
             raise ValueError("A tool takes durable=True. The database's URL goes in Server(durable=...)")
         options.pop("replay", None)  # a durable body runs again each round anyway
-        self._has_tools = True
+        self.has_durable_tools = True
 
     @asynccontextmanager
     async def lifespan(self, services: Services) -> AsyncIterator[DurableCalls]:
         in_tree = [each for each in services.extensions() if isinstance(each, Durable)]
         clients = DurableCalls(services, next((each._url for each in in_tree if each._url), DEFAULT_URL))
         try:
-            if any(each._has_tools for each in in_tree):  # otherwise DBOS is imported only if a handle ever comes
+            # Without a durable tool, DBOS is imported only if a handle ever comes.
+            if any(getattr(each, "has_durable_tools", False) for each in services.extensions()):
                 await clients.rounds.database.open_at_start()
                 services.spawner.spawn(LoginWatch(services, clients.rounds.database, clients.rounds.cancel).run())
             yield clients

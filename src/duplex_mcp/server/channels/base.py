@@ -49,6 +49,16 @@ running_effect: ContextVar[str | None] = ContextVar("duplex_mcp_effect", default
 """The key of the `ctx.once` whose function is running, in a body that runs again."""
 
 
+class WaitingBody(Protocol):
+    """A durable call's body that is not stopped at its questions."""
+
+    def is_idle(self) -> bool:
+        """Whether it can do nothing more without an answer."""
+
+    def report(self) -> str:
+        """What it has done so far, for the error of a call that is cancelled or runs out of time."""
+
+
 class ClientChannel(Protocol):
     """How one call talks to its client. The eras differ here, and nowhere else in a handler's path."""
 
@@ -69,6 +79,14 @@ class ClientChannel(Protocol):
     async def once(self, key: str, fn: Callable[[], Any], run: Callable[[], Awaitable[Any]]) -> Any:
         """Run the side effect `fn` through `run`. A channel whose handler runs again records the result by `key`."""
         return await run()
+
+    def has_effect(self, key: str) -> bool:
+        """Whether `once` would now give an outcome of an earlier run, and not run its function."""
+        return False
+
+    def stay_alive(self, body: WaitingBody) -> None:
+        """Let a durable body wait for its answers, so that it runs again only if its worker is lost."""
+        return
 
     def check_storable(self, kind: object, what: str) -> None:
         """Raise if a value of this type would be stored, and could not be stored safely. `what` names the value."""

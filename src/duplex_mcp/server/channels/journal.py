@@ -164,6 +164,9 @@ class JournalChannel(ClientChannel):
         if not self._is_sealed and snapshots.declares_secret(kind):
             raise ToolError(needs_keys(what))
 
+    def has_effect(self, key: str) -> bool:
+        return bool(self._attempts.get(key))
+
     async def once(self, key: str, fn: Callable[[], Any], run: Callable[[], Awaitable[Any]]) -> Any:
         """The round in which an effect runs reads its entry too, so that no round sees anything that another cannot."""
         if not isinstance(key, str | int):

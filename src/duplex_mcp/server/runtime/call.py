@@ -13,13 +13,13 @@ from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from types import MappingProxyType
-from typing import Any
+from typing import Any, cast
 
 from duplex_mcp.limits import Limits
-from duplex_mcp.protocol.errors import UNAVAILABLE, MCPError, ToolError, limit_exceeded
+from duplex_mcp.protocol.errors import FORBIDDEN, UNAVAILABLE, MCPError, ToolError, limit_exceeded
 from duplex_mcp.protocol.jsonrpc import JSONObject
 from duplex_mcp.server.caller import Caller, CallerKey
-from duplex_mcp.server.channels.base import ClientChannel, running_effect
+from duplex_mcp.server.channels.base import ClientChannel, WaitingBody, running_effect
 from duplex_mcp.server.runtime.admission import Quota, RateLimit
 from duplex_mcp.server.runtime.exchange import Exchange, Outcome, internal_error
 from duplex_mcp_types.method_names import NOTIFICATIONS_INITIALIZED
@@ -67,6 +67,8 @@ class Call:
     """Whether its code has asked who the caller is, so that its result may be for that caller alone."""
     lists_all_tools = False
     """Whether it wants all tools as one page, for which a list may be reused until a change is announced."""
+    inner_channel: Callable[[Call, str, Call], InnerChannel] | None = None
+    """Set by an extension whose inner calls need a channel of its own. It takes what `InnerChannel` does."""
     may_run_again = False
     """Set by an extension for an inner call whose body is written to run again after each answer."""
     detach: Callable[[], Awaitable[None]] | None = None
@@ -159,6 +161,11 @@ class Call:
             self.over, self._ending = True, error
             if self._handler_task:
                 self._handler_task.cancel()
+
+    def add_to_ending(self, text: str) -> None:
+        """Add to the error with which the call was cancelled, unless its caller has lost the right to know."""
+        if (error := self._ending) and error.code != FORBIDDEN:
+            self._ending = MCPError(error.code, f"{error.message}\n\n{text}", error.data)
 
     async def run(self, handler: Callable[[], Awaitable[Outcome]], on_end: Callable[[Call], None]) -> Outcome:
         """Run the handler and deliver its outcome. The handler turns its own failures into outcomes."""
@@ -346,7 +353,7 @@ class InnerChannel(ClientChannel):
 
     def __init__(self, outer: Call, name: str, call: Call) -> None:
         self._outer = outer
-        self._name = name
+        self.name = name
         self.is_effect = False
         # Inside an effect, which is recorded whole, nothing runs a second time.
         self._runs_again = outer.channel.runs_again and running_effect.get() is None
@@ -361,21 +368,27 @@ class InnerChannel(ClientChannel):
     async def request(self, method: str, params: JSONObject, *, key: str | None, timeout: float) -> JSONObject:
         if self.is_effect:
             raise ToolError(
-                f"{self._name.partition(':')[0]!r} cannot ask the client here: its caller runs again after "
+                f"{self.name.partition(':')[0]!r} cannot ask the client here: its caller runs again after "
                 "each answer, which would repeat all that it has done so far. If that is safe, give it replay=True."
             )
-        return await self._outer.channel.request(method, params, key=key and f"{self._name}/{key}", timeout=timeout)
+        return await self._outer.channel.request(method, params, key=key and f"{self.name}/{key}", timeout=timeout)
 
     async def once(self, key: str, fn: Callable[[], Any], run: Callable[[], Awaitable[Any]]) -> Any:
-        return await (self._outer.channel.once(f"{self._name}/{key}", fn, run) if self._runs_again else run())
+        return await (self._outer.channel.once(f"{self.name}/{key}", fn, run) if self._runs_again else run())
 
     def check_storable(self, kind: object, what: str) -> None:
         self._outer.channel.check_storable(kind, what)
 
-    async def run_once(self, run: Callable[[], Awaitable[JSONObject]]) -> JSONObject:
+    def has_effect(self, key: str) -> bool:
+        return self._runs_again and self._outer.channel.has_effect(f"{self.name}/{key}")
+
+    def stay_alive(self, body: WaitingBody) -> None:
+        self._outer.channel.stay_alive(body)
+
+    async def run_once(self, run: Callable[[], Awaitable[JSONObject]], definition: JSONObject) -> JSONObject:
         """Run a feature that was written to run once, as one effect of an outer body that runs again."""
         self.is_effect = True
-        result: JSONObject = await self._outer.channel.once(self._name, run, run)
+        result: JSONObject = await self._outer.channel.once(self.name, run, run)
         return result
 
     async def finish(self, outcome: Outcome) -> None:
@@ -395,6 +408,6 @@ def inner_call(outer: Call, method: str, params: JSONObject, caller: Caller, lim
     if (effect := running_effect.get()) is not None:  # a later round skips it, so it must not count with the others
         name += f":{effect}"
     name = f"{name}:{outer.count_inner(name)}"
-    call = Call(exchange, partial(InnerChannel, outer, name))
-    call.outer, call.id = outer, f"{outer.lasting_id()}/{name}"
+    call = Call(exchange, partial(outer.inner_channel or InnerChannel, outer, name))
+    call.outer, call.id = outer, f"{outer.lasting_id()}/{cast(InnerChannel, call.channel).name}"
     return call

@@ -108,12 +108,13 @@ async def _run_if_confirmed(feature: MountedFeature, ctx: Context, arguments: JS
 def _run(feature: MountedFeature, ctx: Context, arguments: JSONObject) -> Awaitable[JSONObject]:
     channel, may_run_again = ctx._call.channel, ctx._call.may_run_again or feature.options.get("replay")
     if (
-        type(channel) is InnerChannel
+        ctx._call.outer
+        and isinstance(channel, InnerChannel)
         and channel.runs_again
         and not may_run_again
         and WRAPS_SERVER not in feature.options
     ):
-        return channel.run_once(partial(_run_in_time, feature, ctx, arguments))
+        return channel.run_once(partial(_run_in_time, feature, ctx, arguments), feature.entry)
     return _run_in_time(feature, ctx, arguments)
 
 

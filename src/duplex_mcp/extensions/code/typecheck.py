@@ -1,0 +1,137 @@
+"""The type checker's findings, as words that a model can act on.
+
+A program has no annotations, so the checker often knows less than its author. A finding is dropped if the program may
+well be right: each tool validates its arguments anyway.
+"""
+
+import ast
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from duplex_mcp.extensions.code.functions import NAMESPACE, Functions, Stubs
+
+MAX_FINDINGS = 10
+MAX_SIGNATURES = 3
+MAX_LINE_LENGTH = 300
+
+_FINDING = re.compile(r"^[^:\n]*:(\d+):(\d+): (error|warning)\[([a-z-]+)\] (.*)$", re.MULTILINE)
+_MISMATCH = re.compile(r"Expected `(.*)`, found `(.*)`$|with declared type `(.*)` on .*: value of type `(.*)`$")
+_FUNCTION = re.compile(rf"`{NAMESPACE}\.(\w+)`")
+_SAME_KIND = {"tuple": "list", "LiteralString": "str", "defaultdict": "dict", "Counter": "dict"}
+_ADVICE = {
+    "unused-awaitable": "Write `await` before the call.",
+    "too-many-positional-arguments": "Tools take keyword arguments only.",
+    "import-not-found": "The sandbox does not have this module.",
+}
+
+
+class Finding(NamedTuple):
+    line: int
+    column: int
+    rule: str
+    message: str
+
+
+def findings_in(report: str, first_line: int, code: str, stubs: Stubs) -> list[Finding]:
+    """The mistakes in a program, which began at `first_line` of what was checked."""
+    lines = code.split("\n")
+    found = [
+        Finding(min(int(line) - first_line + 1, len(lines)), int(column), rule, message)
+        for line, column, level, rule, message in _FINDING.findall(report)
+        if int(line) >= first_line and (level == "error" or rule == "unused-awaitable")
+    ]
+    return [each for each in found if not _may_be_right(each, lines[each.line - 1], code, stubs)]
+
+
+def _may_be_right(finding: Finding, line: str, code: str, stubs: Stubs) -> bool:
+    _, column, rule, message = finding
+    before, rest = line[: column - 1], line[column - 1 :]
+    if line.startswith("from __future__ import"):  # the stubs come before it
+        return True
+    if rule == "invalid-argument-type":
+        if rest.startswith("**"):  # the checker tries the dict's values for every parameter
+            return True
+        types = [each for each in found.groups() if each] if (found := _MISMATCH.search(message)) else []
+        is_written_out = bool(re.match(r"""\w+\s*=\s*\[\s*["'\d]""", rest))
+        return bool(types) and _may_fit(types[1], types[0], stubs, in_full=is_written_out)
+    if rule == "invalid-key":
+        key = re.match(r'Unknown key "(.*?)" for', message)
+        # A computed key, or one that the program adds to a result.
+        return not key or bool(re.search(rf"""\[["']{re.escape(key[1])}["']\]\s*=(?!=)""", code))
+    if rule in ("unresolved-attribute", "unsupported-operator"):
+        # The values of {"id": 1, "name": "a"} are all taken for `int | str`.
+        return " | " in message and "None" not in message
+    # Only builtins have overloads, which those unions fail too. One that is called like a tool was mistaken for a tool.
+    return rule == "no-matching-overload" and not (before.endswith("await ") or re.match(r"\w+\(\s*\w+=", rest))
+
+
+def _may_fit(found: str, expected: str, stubs: Stubs, *, in_full: bool) -> bool:
+    """Whether some value of the type found would do, or with `in_full` every one. None must always be expected."""
+
+    def members(node: ast.expr) -> Iterator[tuple[str, ast.expr]]:
+        """Each member of a union, with the kind of JSON value that it is."""
+        if isinstance(node, ast.BinOp):
+            yield from members(node.left)
+            yield from members(node.right)
+        elif isinstance(node, ast.Subscript) and ast.unparse(node.value) == "Literal":
+            for value in _parameters(node):
+                yield type(ast.literal_eval(value)).__name__, ast.Constant(ast.literal_eval(value))
+        else:
+            name = ast.unparse(node.value if isinstance(node, ast.Subscript) else node)
+            yield "dict" if name in stubs.typed_dicts else _SAME_KIND.get(name, name), node
+
+    def fits(given: ast.expr, wanted: ast.expr) -> bool:
+        accepted = list(members(wanted))
+        verdicts = [(kind, any(member_fits(kind, node, *each) for each in accepted)) for kind, node in members(given)]
+        return (all if in_full else any)(verdict for _, verdict in verdicts) and ("None", False) not in verdicts
+
+    def member_fits(kind: str, given: ast.expr, wanted_kind: str, wanted: ast.expr) -> bool:
+        if {kind, wanted_kind} & {"Any", "Unknown"} or (kind, wanted_kind) == ("int", "float"):
+            return True
+        if kind != wanted_kind:
+            return False
+        if isinstance(given, ast.Constant) and isinstance(wanted, ast.Constant):
+            return given.value == wanted.value
+        if kind == "list" and isinstance(given, ast.Subscript) and isinstance(wanted, ast.Subscript):
+            items = [item for item in _parameters(given) if ast.unparse(item) != "..."]
+            return all(fits(item, _parameters(wanted)[0]) for item in items)
+        return True
+
+    try:
+        return fits(*(ast.parse(text.replace("float*", "float"), mode="eval").body for text in (found, expected)))
+    except (SyntaxError, ValueError, IndexError, RecursionError):  # the checker has notations of its own
+        return False
+
+
+def _parameters(node: ast.Subscript) -> list[ast.expr]:
+    return node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+
+
+def explain(findings: list[Finding], code: str, functions: Functions, left_out: frozenset[str]) -> str:
+    """Each finding with its line and some advice, and then the signatures of the tools concerned."""
+    lines, parts, concerned = code.split("\n"), ["The program was not run, since it has mistakes:"], list[str]()
+    for number, _, rule, message in findings[:MAX_FINDINGS]:
+        line, advice = lines[number - 1][:MAX_LINE_LENGTH], [_ADVICE.get(rule, "")]
+        concerned += filter(None, map(functions.tool_named, _FUNCTION.findall(message)))
+        for tool, function in functions.renamed_in(line).items():
+            advice.append(f"The tool {tool!r} is the function `{function}`.")
+            concerned.append(tool)
+        if rule == "unresolved-reference" and (name := re.search("`(.*?)`", message)):
+            if functions.tool_named(name[1]) in left_out:
+                advice.append("A program cannot call this tool.")
+            elif similar := functions.similar_to(name[1][:100], left_out):
+                advice.append(f"Tools with similar names: {', '.join(similar)}.")
+        elif "`return` statement outside" in message:
+            advice.append("End with an expression: its value is the result.")
+        elif "CoroutineType" in message and rule != "unused-awaitable":
+            advice.append(_ADVICE["unused-awaitable"])
+        elif rule == "invalid-key":
+            concerned += filter(None, map(functions.tool_named, re.findall(r"(\w+)\(", code)))
+        text = message.replace(f"{NAMESPACE}.", "")[: 2 * MAX_LINE_LENGTH]
+        parts += [" ".join([f"line {number}: {text}.", *filter(None, advice)]), f"    {line.strip()}"]
+    if len(findings) > MAX_FINDINGS:
+        parts.append(f"There are {len(findings) - MAX_FINDINGS} more.")
+    for tool in [tool for tool in dict.fromkeys(concerned) if tool not in left_out][:MAX_SIGNATURES]:
+        parts += ["", functions.signature(tool)]
+    return "\n".join(parts)
