@@ -5,7 +5,6 @@ import json
 import os
 import pty
 import signal
-import subprocess
 import sys
 from contextlib import AsyncExitStack, contextmanager
 
@@ -274,7 +273,8 @@ async def test_run_takes_new_code_in_new_workers(tmp_path, redis):
     code = "from duplex_mcp import Server\nserver = Server('s')\n@server.tool\ndef which() -> str:\n    return %r\n"
     file.write_text(code % "old")
     command = [*CLI, "run", file, "--port", "{port}", "--workers", "2", "--backend", redis.url]
-    with log.open("w") as errors, process_serving(*command, stderr=errors, stdout=subprocess.DEVNULL) as process:
+    with log.open("w") as errors, process_serving(*command, stderr=errors, stdout=errors) as process:
+        await eventually(lambda: "Serving" in log.read_text())
         async with Client(process.url + "/mcp") as client:
             for content, report, result in [("(", "old ones go on", "old"), (code % "newer", "new workers", "newer")]:
                 file.write_text(content)

@@ -4,7 +4,7 @@ import argparse
 import asyncio
 import time
 
-from tests.soak import abandonment, delivery, greed, stalls
+from tests.soak import abandonment, company, delivery, greed, stalls
 
 
 def run(phase, work):
@@ -16,7 +16,7 @@ def run(phase, work):
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("phases", nargs="*", help="delivery, abandonment, greed or stalls; by default all")
+parser.add_argument("phases", nargs="*", help="delivery, abandonment, greed, stalls or company; by default all")
 parser.add_argument("--seed", type=int, default=1, help="decides where clients cut their streams, and the faults")
 parser.add_argument("--faults", type=int, default=200, help="how many stalls and outages")
 parser.add_argument("--workers", type=int, default=6, help="how many workers have a fault at once")
@@ -26,6 +26,7 @@ phases = {
     "abandonment": lambda: run(abandonment, abandonment.leave_behind(sessions=20_000, warm_up=2000, idle=5)),
     "greed": lambda: run(greed, greed.share_a_worker(seconds=60)),
     "stalls": lambda: run(stalls, stalls.disturb(seed=options.seed, faults=options.faults, workers=options.workers)),
+    "company": lambda: run(company, company.work_through_reloads(users=50, reloads=6)),
 }
 if unknown := set(options.phases) - phases.keys():
     parser.error(f"no such phase: {', '.join(unknown)}")

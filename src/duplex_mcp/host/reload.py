@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from queue import SimpleQueue
+from typing import NamedTuple
 
 import click
 
@@ -97,17 +98,25 @@ def _changed_files(files: Callable[[], Sequence[Path]]) -> Iterator[list[str]]:
 
     A change counts once a tick has brought no more, since half of a file may lack its rules.
     """
-    last, changed = dict[Path, object](), set[str]()
+    last, changed, looked = dict[Path, _Version](), set[str](), time.time_ns()
     for _ in ticks():
+        since, looked = looked, time.time_ns()
         now = {path: _version_of(path) for path in files()}
-        new = {path.name for path, version in now.items() if last.get(path, version) != version}
+        # A file that the last reload brought in may have changed since it was read.
+        new = {path.name for path in now if (now[path] != last[path] if path in last else now[path].modified > since)}
         last, ready, changed = now, set() if new else changed, changed | new if new else set()
         yield sorted(ready)
 
 
-def _version_of(path: Path) -> object:
+class _Version(NamedTuple):
+    inode: int = 0
+    size: int = 0
+    modified: int = 0
+
+
+def _version_of(path: Path) -> _Version:
     try:
         stat = path.stat()
     except OSError:
-        return None
-    return stat.st_ino, stat.st_size, stat.st_mtime_ns
+        return _Version()
+    return _Version(stat.st_ino, stat.st_size, stat.st_mtime_ns)
