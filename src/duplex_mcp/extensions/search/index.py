@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakKeyDictionary
 
-from duplex_mcp.extensions.search.words import gist, stem, words_of
+from duplex_mcp.extensions.search.words import PREFIX_MARK, gist, stem, terms_of, words_of
 from duplex_mcp.protocol.jsonrpc import JSONObject
 from duplex_mcp.server.features.tool_list import ListedTool, in_turns
 
@@ -30,9 +30,10 @@ MAX_SCHEMA_NODES = 2000
 WORD_WEIGHTS = (2.5, 1.0, 0.6)
 MEANING_WEIGHTS = (0.8, 1.0, 0.4)
 SATURATION, LENGTH_BIAS = 1.2, 0.4  # BM25's k1 and b
+PREFIX_WEIGHT = 0.5
 LABEL_WEIGHT = 0.3
 """What a tool gains if the query has all of its name or title. It puts `create_issue` before `create_issue_comment`."""
-CANDIDATES = 30
+CANDIDATES = 20
 
 
 class _Postings(NamedTuple):
@@ -61,7 +62,7 @@ class Corpus:
             return row
         title, *texts = _texts_of(tool.entry())
         fields = [words_of(text[:MAX_FIELD_LENGTH]) for text in (f"{tool.name} {title}", *texts)]
-        name, description, parameters = counts = [Counter(map(stem, words)) for words in fields]
+        name, description, parameters = counts = [Counter(terms_of(words)) for words in fields]
         if self.vectors:
             self.vectors.add(fields, MEANING_WEIGHTS)
         row = self.row_of[tool] = len(self.lengths)
@@ -136,7 +137,7 @@ class Index:
         words = [*dict.fromkeys(words_of(query[:MAX_FIELD_LENGTH]))][:MAX_QUERY_WORDS]
         if not (words and self._tools):
             return []
-        terms = dict.fromkeys(map(stem, words))
+        terms = dict.fromkeys(terms_of(words))
         if unknown := [term for term in terms if term not in self._matches]:
             async for (term,) in in_turns(unknown, 1):
                 self._match(term)
@@ -174,6 +175,7 @@ class Index:
                 places.append(place)
                 scores.append(frequency / (frequency + SATURATION))
         rarity = math.log(1 + (len(self._rows) - len(places) + 0.5) / (len(places) + 0.5))
+        rarity *= PREFIX_WEIGHT if term.endswith(PREFIX_MARK) else 1
         match = self._matches[term] = _Match(places, array("d", [rarity * score for score in scores]))
         return match
 
