@@ -33,12 +33,14 @@ MODULES = [
     "duplex_mcp.contract",
     "duplex_mcp.extensions",
     "duplex_mcp.extensions.apps",
+    "duplex_mcp.extensions.search",
     "duplex_mcp.extensions.skills",
     "duplex_mcp.fastapi",
     "duplex_mcp.gateway",
     "duplex_mcp.litestar",
     "duplex_mcp.oauth",
     "duplex_mcp.openapi",
+    "duplex_mcp.pydantic_ai",
 ]
 GIVEN = {"Call", "Context", "Notifier", "Services", "Session", "Store"}
 """Classes whose instances the SDK hands out. The reference leaves out their constructors."""

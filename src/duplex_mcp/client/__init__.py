@@ -1,7 +1,7 @@
 """The client, for servers of both eras."""
 
 from duplex_mcp.client.auth import Auth
-from duplex_mcp.client.callbacks import ClientExtension
+from duplex_mcp.client.callbacks import ClientExtension, current_server_name
 from duplex_mcp.client.client import Client
 from duplex_mcp.client.config import ConfigError, HostConfig, ServerConfig, read_config
 from duplex_mcp.client.group import ClientGroup
@@ -27,5 +27,6 @@ __all__ = [
     "SkillResource",
     "SkillVerificationError",
     "SyncClient",
+    "current_server_name",
     "read_config",
 ]

@@ -5,7 +5,7 @@ import copy
 import os
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -60,6 +60,17 @@ MAX_BACKLOG = 10_000
 MAX_BACKLOG_BYTES = 64 * MIB
 STALL_TIMEOUT = 5.0
 """How long a callback with a full backlog may keep the client from reading a channel that all requests share."""
+
+server_name: ContextVar[str | None] = ContextVar("duplex_mcp_server_name", default=None)
+"""A client sets it while it opens and for each request. Its callbacks run in copies of those contexts."""
+
+
+def current_server_name() -> str | None:
+    """In a callback of a `ClientGroup`'s client, the group's name for the server that asks or tells. Otherwise None.
+
+    It is the name that the host chose, so no server can pass for another.
+    """
+    return server_name.get()
 
 
 class CallbackError(MCPError):
@@ -144,7 +155,9 @@ class Callbacks:
             declared.setdefault("elicitation", {"form": {}})
             self._answerers[ELICITATION_CREATE] = "on_elicit", partial(_elicit, on_elicit)
         if on_sample:
-            declared.setdefault("sampling", {})
+            sampling = declared.setdefault("sampling", {})
+            if getattr(on_sample, "offers_tools", False):
+                declared["sampling"] = {**sampling, "tools": {}}
             self._answerers[SAMPLING_CREATE_MESSAGE] = "on_sample", lambda params, _: _sample(on_sample, params)
         if roots is not None:
             declared.setdefault("roots", {"listChanged": True})

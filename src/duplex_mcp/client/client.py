@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from duplex_mcp import telemetry
 from duplex_mcp.client.auth import Auth, BearerToken
-from duplex_mcp.client.callbacks import Callbacks, ClientExtension, Roots, Scope
+from duplex_mcp.client.callbacks import Callbacks, ClientExtension, Roots, Scope, server_name
 from duplex_mcp.client.connection import DEFAULT_LOG_LEVEL, ClientConnection, negotiate
 from duplex_mcp.client.parsing import RawResult, Upstream, read_as
 from duplex_mcp.client.requests import OutputSchemas, perform, walk
@@ -358,11 +358,13 @@ class Client(SkillMethods):
         self._log_level = LoggingLevel(log_level or DEFAULT_LOG_LEVEL).value if log_level or on_log else None
         self._stack: AsyncExitStack | None = None
         self._requester: Requester | None = None
+        self._name_in_group: str | None = None
 
     async def __aenter__(self) -> Self:
         if self._stack:
             raise RuntimeError("This client is already open")
         self._stack = AsyncExitStack()
+        naming = server_name.set(self._name_in_group)
         try:
             rpc = self._new_rpc(self._callbacks, self._tracing, self._upstream)
             connection = ClientConnection(rpc, self._info, self._log_level, self._upstream)
@@ -376,6 +378,8 @@ class Client(SkillMethods):
         except BaseException:
             await self.__aexit__()
             raise
+        finally:
+            server_name.reset(naming)
         self._requester = requester
         rpc.hooks.is_open = True
         return self
@@ -384,6 +388,11 @@ class Client(SkillMethods):
         stack, self._stack = self._stack, None
         if stack:
             await stack.aclose()
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it is inside `async with`. Its server may have gone all the same."""
+        return self._stack is not None
 
     @property
     def revision(self) -> str:
@@ -489,8 +498,13 @@ class Client(SkillMethods):
         work = requester.request(method, params, timeout, callbacks, on_log, on_progress, is_raw=result is RawResult)
         if otel := telemetry.active():
             work = self._tracing.request(otel, self.revision, method, params, work)
-        with self._upstream:
-            return read_as(result, await work, method)
+        naming = server_name.set(self._name_in_group) if server_name.get() != self._name_in_group else None
+        try:
+            with self._upstream:
+                return read_as(result, await work, method)
+        finally:
+            if naming:
+                server_name.reset(naming)
 
     async def _notify(self, method: str, params: Params) -> None:
         with self._upstream:

@@ -39,6 +39,8 @@ class ClientGroup(Mapping[str, Client]):
         self.errors: dict[str, Exception] = {}
         """What is wrong with a server: its entry is invalid, it did not start, or a list left tools out."""
         self._clients = dict(clients)
+        for name, client in self._clients.items():
+            client._name_in_group = name
         self._start_timeout = check_timeout(start_timeout)
         self._open: dict[str, Client] = {}
         self._sources: dict[str, tuple[str, str]] = {}  # the server and its own name for the tool, by the group's name
@@ -108,6 +110,11 @@ class ClientGroup(Mapping[str, Client]):
         if closing and self._tasks:
             closing.set()
             await asyncio.wait(self._tasks)
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it is inside `async with`."""
+        return self._closing is not None
 
     def __getitem__(self, name: str) -> Client:
         if name not in self._open and name in self.errors:
@@ -183,23 +190,32 @@ class ClientGroup(Mapping[str, Client]):
             started.set()
 
     async def _tools_of(self, name: str) -> list[Tool]:
-        tools, size = [], 0
+        problem: MCPError | None
         try:
-            async for tool in self._clients[name].iter_tools():
-                tools.append(tool)
-                if (size := size + len(tool.model_dump_json(exclude_none=True))) > MAX_LIST_BYTES:
-                    raise MCPError(LIMIT_EXCEEDED, f"The server's tools are larger than {MAX_LIST_BYTES} bytes")
-        except InvalidEntriesError as error:
-            self._report(name, error)
-            return tools
-        except MissingCapabilityError:
-            return []
+            tools, problem = await all_tools(self._clients[name])
         except MCPError as error:
-            self._report(name, error)
-            return []
-        self.errors.pop(name, None)
+            tools, problem = [], error
+        if problem:
+            self._report(name, problem)
+        else:
+            self.errors.pop(name, None)
         return tools
 
     def _report(self, name: str, error: Exception) -> None:
         logger.warning("Server %r: %s", name, error)
         self.errors[name] = error
+
+
+async def all_tools(client: Client) -> tuple[list[Tool], InvalidEntriesError | None]:
+    """A server's valid tools, and the error that names any others."""
+    tools, size = [], 0
+    try:
+        async for tool in client.iter_tools():
+            tools.append(tool)
+            if (size := size + len(tool.model_dump_json(exclude_none=True))) > MAX_LIST_BYTES:
+                raise MCPError(LIMIT_EXCEEDED, f"The server's tools are larger than {MAX_LIST_BYTES} bytes")
+    except InvalidEntriesError as error:
+        return tools, error
+    except MissingCapabilityError:
+        return [], None
+    return tools, None

@@ -167,7 +167,7 @@ class Portal:
 
 def _off_the_loop(callback: Callable[..., object]) -> Callable[..., object]:
     """Make a plain callback run in the thread that waits for its request, or else in a worker thread."""
-    if inspect.iscoroutinefunction(callback):
+    if inspect.iscoroutinefunction(callback) or inspect.iscoroutinefunction(type(callback).__call__):
         return callback
 
     async def run(*arguments: object) -> object:

@@ -1,0 +1,94 @@
+"""The protocol's tools and their results, as pydantic-ai has them."""
+
+import base64
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from pydantic_ai.messages import BinaryContent
+from pydantic_ai.tools import ToolAnnotations, ToolDefinition
+
+import duplex_mcp_types as types
+from duplex_mcp.protocol.errors import INVALID_PARAMS, MCPError
+from duplex_mcp.protocol.jsonrpc import dump, load
+
+Part: TypeAlias = str | BinaryContent
+
+_READABLE = ("image/", "audio/", "video/", "text/", "application/pdf", "application/json")
+
+
+def definition_of(tool: types.Tool, name: str) -> ToolDefinition:
+    entry, hints = tool.to_wire(), tool.annotations or types.ToolAnnotations()
+    return ToolDefinition(
+        name=name,
+        description=tool.description or tool.title,
+        parameters_json_schema={"properties": {}, **entry["inputSchema"]},
+        return_schema=entry.get("outputSchema"),
+        annotations=ToolAnnotations(
+            read_only=hints.read_only_hint,
+            destructive=hints.destructive_hint,
+            idempotent=hints.idempotent_hint,
+            open_world=hints.open_world_hint,
+        ),
+    )
+
+
+def is_for_model(block: types.ContentBlock) -> bool:
+    audience = block.annotations.audience if block.annotations else None
+    return not audience or "assistant" in audience
+
+
+def parts_of(result: types.CallToolResult | types.ToolResultContent) -> list[Part]:
+    """All that a result has for a model. A sentence takes the place of what the model is not given."""
+    parts: list[Part] = []
+    for block in result.content:
+        parts += _parts_of_block(block) if is_for_model(block) else [f"[Left out: {block.type} for the user only]"]
+    if result.structured_content is not None and not _is_repeated(result.structured_content, parts):
+        parts.append(dump(result.structured_content).decode())
+    return parts
+
+
+def as_one(parts: Sequence[Part]) -> Part | list[Part]:
+    return [*parts] if len(parts) > 1 else parts[0] if parts else ""
+
+
+def as_text(parts: Sequence[Part]) -> str:
+    """For an error, which models' APIs take only as text."""
+    texts = (part if isinstance(part, str) else f"[Left out of this error: {part.media_type}]" for part in parts)
+    return "\n".join(texts) or "The tool failed, and did not say why."
+
+
+def binary(data: str, media_type: str) -> BinaryContent:
+    try:
+        decoded = base64.b64decode("".join(data.split()), validate=True)
+    except ValueError:
+        raise MCPError(INVALID_PARAMS, f"The server's {media_type:.100} content is not base64") from None
+    return BinaryContent.narrow_type(BinaryContent(decoded, media_type=media_type))
+
+
+def _parts_of_block(block: types.ContentBlock) -> list[Part]:
+    if isinstance(block, types.TextContent):
+        return [block.text]
+    if isinstance(block, types.ImageContent | types.AudioContent):
+        return [binary(block.data, block.mime_type)]
+    if isinstance(block, types.ResourceLink):
+        link = {key: value for key, value in block.to_wire().items() if key not in ("icons", "annotations", "_meta")}
+        return [dump(link).decode()]
+    resource = block.resource
+    if isinstance(resource, types.TextResourceContents):
+        return [f"Resource {resource.uri}:\n{resource.text}"]
+    media_type = resource.mime_type or "application/octet-stream"
+    if media_type.startswith(_READABLE):
+        return [f"Resource {resource.uri}:", binary(resource.blob, media_type)]
+    return [f"[Left out: the resource {resource.uri}, since a model cannot read {media_type}]"]
+
+
+def _is_repeated(structured: object, parts: Sequence[Part]) -> bool:
+    """Whether a text says the same. Most servers repeat structured content, and put a plain value under `result`."""
+    for text in (part for part in parts if isinstance(part, str)):
+        try:
+            value = load(text.encode())
+        except MCPError:
+            value = text
+        if structured in (value, {"result": value}, {"result": text}):
+            return True
+    return False
