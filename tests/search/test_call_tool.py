@@ -9,6 +9,8 @@ import pytest
 from duplex_mcp import Client, Context, Form, Principal, Server, ToolError
 from duplex_mcp.auth import BearerAuth
 from duplex_mcp.extensions.apps import App
+from duplex_mcp.extensions.audit import Audit
+from duplex_mcp.extensions.search import ToolSearch
 from duplex_mcp.gateway import Proxy
 from duplex_mcp_types import ElicitResult, apps
 from tests.search.support import found, listed, searching
@@ -122,3 +124,24 @@ async def test_a_host_with_apps_lists_their_tools_and_its_model_cannot_call_a_pa
         for name in [*pages_own, "upstream_poll_vote"]:
             assert first_text(await client.call_tool(name)) == "voted"
             assert (await refusal(through(client, name))).message == f"Unknown tool: {name}"
+
+
+async def test_confirmation_and_the_audit_log_name_the_real_tool(era, tmp_path):
+    log, questions, upstream = tmp_path / "audit.jsonl", [], Server("upstream")
+    server = Server("company", extensions=[Audit(log, arguments=True), ToolSearch(embeddings=False)])
+    upstream.tool(lambda table="": "wiped", name="wipe")
+    server.include(Proxy(upstream), prefix="db", tools={"wipe": {"confirm": True}})
+
+    def answer(question):
+        questions.append(question.message)
+        return ElicitResult(action="accept" if len(questions) % 2 else "decline")
+
+    async with Client(server, revision=era, on_elicit=answer) as client:
+        direct = [await client.call_tool("db_wipe", {"table": "users"}) for _ in range(2)]
+        assert [await through(client, "db_wipe", {"table": "users"}) for _ in range(2)] == direct
+    assert [bool(result.is_error) for result in direct] == [False, True]
+    assert len(set(questions)) == 1
+    lines = [json.loads(line) for line in log.read_text().splitlines()]
+    told = [(line["name"], line.get("outcome"), line.get("arguments")) for line in lines]
+    assert told[: len(told) // 2] == told[len(told) // 2 :]
+    assert ("db_wipe", "ok", {"table": "users"}) in told
