@@ -44,6 +44,13 @@ async def test_one_login_serves_later_commands(resource, browser, tmp_path):
     assert tokens.stat().st_mode & 0o077 == 0
 
 
+async def test_a_gateways_server_with_login_is_locked_with_ones_own_account(resource, browser, tmp_path):
+    (file := tmp_path / "gateway.yaml").write_text(f"mcpServers: {{tracker: {{url: '{resource.url}', login: true}}}}")
+    done = await asyncio.to_thread(cli, "lock", file, "--login")
+    assert '"tracker_read"' in done.stdout and "sign_in" not in done.stdout, done.stderr
+    assert len(browser()) == 1
+
+
 async def test_a_client_id_and_scopes_reach_the_authorization_server(resource, browser):
     resource.issuer.clients["mine"] = {}
     done = await read(resource, "--login", "--client-id", "mine", "--scope", "a b", "--scope", "c")

@@ -6,13 +6,13 @@ import json
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import click
 
-from duplex_mcp.cli.gateway_token import mark_serving, stored_token
+from duplex_mcp.cli.gateway_token import mark_serving, stored_key, stored_token
 from duplex_mcp.cli.run import serving_command
 from duplex_mcp.host.logs import notice
 from duplex_mcp.host.source import LiveSource
@@ -45,11 +45,13 @@ class GatewaySource(LiveSource):
     """Keys at the top of the file, for those that it lacks."""
     no_token: str | None = None
     """The flag that makes every caller the owner."""
+    has_backend: bool = False
     chosen_token: str = field(default="", repr=False)
     config: "GatewayConfig" = field(init=False, repr=False)
     """What is being served. A worker that starts later gets this, whatever the file holds by then."""
     gateway: "Gateway | None" = None
     """Set in a process that serves."""
+    _owners_token: str | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
         return self.path.name
@@ -63,21 +65,50 @@ class GatewaySource(LiveSource):
         from duplex_mcp.gateway.config.reader import read_gateway_file
 
         try:
-            config = read_gateway_file(self.path, defaults=self.options, settings=self.switched_on, port=self.port)
+            config = read_gateway_file(
+                self.path,
+                defaults=self.options,
+                settings=self.switched_on,
+                port=self.port,
+                to_lock=self._is_inspected(),
+            )
         except ConfigError as error:
             raise _failure(str(error)) from None
         if config.settings.auth and self.no_token:
             raise _failure(
                 f"{self.path} has `auth`, and with {self.no_token} no caller signs in. Leave out {self.no_token}"
             )
+        needs_key = config.has_upstream_logins or (hasattr(self, "config") and self.config.has_stored_key)
+        if needs_key and self.has_backend and not config.settings.secret_keys:
+            settings = config.settings.model_copy(update={"secret_keys": [stored_key()]})
+            return replace(config, settings=settings, has_stored_key=True)
         return config
+
+    def _is_inspected(self) -> bool:
+        """Whether `lock` or `diff` has started this gateway. Over HTTP no variable may take the place of `auth`."""
+        if self.no_token != "--stdio":
+            return False
+        from duplex_mcp.contract.lock import is_being_inspected
+
+        return is_being_inspected()
+
+    def defaults(self) -> dict[str, object]:
+        settings = self.config.settings
+        log = settings.log.given() if settings.log else {}
+        flags = {"log_level": log.get("level"), "log_format": log.get("format")}
+        if self.no_token != "--stdio":
+            flags |= {"access_log": log.get("access"), "drain_delay": settings.drain_delay}
+        return {name: value for name, value in flags.items() if value is not None}
 
     def build(self, config: "GatewayConfig") -> "Gateway":
         from duplex_mcp.gateway.config.builder import build
 
         for problem in config.problems.values():
             notice(f"Left out: {problem}")
-        self._require_entries(config)
+        if not config.entries:
+            raise _failure(f"{self.path} has no server that can be used")
+        if config.problems and self._is_inspected():
+            raise _failure("A lock without the tools of an entry that is left out would withhold them all")
         try:
             return build(config)
         except (ImportError, OSError, ValueError) as error:
@@ -92,12 +123,14 @@ class GatewaySource(LiveSource):
         from duplex_mcp.litestar import create_app
 
         server = self.server()
-        token = self.chosen_token if server.auth else self._owner_token()
-        self._metrics_tokens = [token] if token else []
+        token = self._owners_token = self.chosen_token if server.auth else self._owner_token()
         return Application.of(create_app(server, identify=None if server.auth else _owner_check(token)))
 
     def metrics_tokens(self) -> list[str]:
-        return self._metrics_tokens
+        """Never a user's token, which DUPLEX_MCP_TOKEN may well hold for the client commands."""
+        metrics, users = self.config.settings.metrics, self.gateway and self.gateway.users
+        tokens = filter(None, [self._owners_token, metrics.token if metrics else None])
+        return [token for token in tokens if not (users and users.tokens.find(token))]
 
     def began_serving(self, host: str, port: int) -> dict[str, str]:
         if auth := self.config.settings.auth:
@@ -132,10 +165,6 @@ class GatewaySource(LiveSource):
 
     def _owner_token(self) -> str | None:
         return None if self.no_token else self.chosen_token or stored_token()
-
-    def _require_entries(self, config: "GatewayConfig") -> None:
-        if not config.entries:
-            raise _failure(f"{self.path} has no server that can be used")
 
 
 def _failure(message: str) -> click.ClickException:
@@ -209,6 +238,7 @@ def gateway(
         options={name: value for name, value in options.items() if value is not None} | {"stateful": not shared},
         switched_on={key: True for key, is_on in {"search": search, "code": code}.items() if is_on},
         no_token="--stdio" if site["stdio"] else "--no-auth" if no_auth else None,
+        has_backend=site["backend"] is not None,
     )
     if source.no_token == "--no-auth" and not is_loopback(site["host"]):
         raise _failure(f"--no-auth works only on a loopback address, and not on {site['host']!r}")

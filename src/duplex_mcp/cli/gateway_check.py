@@ -2,14 +2,17 @@
 
 import asyncio
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 
 import click
 
+from duplex_mcp.client import Client
 from duplex_mcp.gateway.config import models
 from duplex_mcp.gateway.config.builder import build
-from duplex_mcp.gateway.config.values import Entry, GatewayConfig, Source
+from duplex_mcp.gateway.config.values import Entry, GatewayConfig
 from duplex_mcp.logs import escape_controls
 from duplex_mcp.openapi.document import is_web
+from duplex_mcp.protocol.errors import MCPError
 
 WEAK_TOKEN_LENGTH = 16
 
@@ -19,8 +22,9 @@ def check_file(config: GatewayConfig) -> bool:
     problems = [f"Left out: {problem}" for problem in config.problems.values()]
     for key, entry in config.entries.items():
         try:
-            asyncio.run(_read_files(entry.source))
-        except (ImportError, OSError, ValueError) as error:
+            if entry.source.kind != "server" and not is_web(entry.source.target):
+                asyncio.run(_list_tools(config, key))
+        except (ImportError, MCPError, OSError, ValueError) as error:
             problems.append(f"Server {key!r}: {error}")
     try:
         build(config)
@@ -36,6 +40,8 @@ def check_file(config: GatewayConfig) -> bool:
     for name, user in auth.users.items() if auth else ():
         if user.token and len(user.token) < WEAK_TOKEN_LENGTH:
             _say(f"Warning: the token of {name} has under {WEAK_TOKEN_LENGTH} characters, and could be guessed", True)
+    if not config.settings.url and config.has_upstream_logins:
+        _say("Warning: without `url`, only a user on this machine can sign in to a server that has `login`", True)
     for problem in problems:
         _say(problem, True)
     if not problems:
@@ -43,11 +49,16 @@ def check_file(config: GatewayConfig) -> bool:
     return not problems
 
 
-async def _read_files(source: Source) -> None:
-    """A document or a folder is read when its provider starts."""
-    if source.kind != "server" and not is_web(source.target):
-        async with source.make().lifespan(lambda kind: None):
-            pass
+async def _list_tools(config: GatewayConfig, key: str) -> None:
+    """Read an entry's document or folder, and have its rules that match nothing logged."""
+    entry = config.entries[key]
+    tools = {pattern: tool.model_copy(update={"allow": None}) for pattern, tool in entry.tools.items()}
+    alone = replace(config, entries={key: replace(entry, allow=None, tools=tools)})
+    server = build(replace(alone, settings=models.Settings(), has_stored_key=False)).server
+    async with server.running(), Client(server) as client:
+        if entry.source.kind == "openapi":
+            async for _ in client.iter_tools():
+                pass
 
 
 def _entrants(auth: models.Auth | None) -> Iterator[tuple[str, str]]:

@@ -141,7 +141,8 @@ def _with_records(target: str, backend: str | None, work: Callable[[_Records], A
 
 def _server_in(target: str) -> Server:
     if (path := Path(target).expanduser()).suffix.lower() in CONFIG_SUFFIXES:
-        return GatewaySource(path=path.absolute(), port=None, options={}).server()
+        gateway = GatewaySource(path=path.absolute(), port=None, options={}, has_backend=True)
+        return gateway.build(gateway.read()).server
     source = PythonSource.parse(target)
     source.check()
     return source.server()

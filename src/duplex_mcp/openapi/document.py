@@ -169,4 +169,5 @@ def web_url(text: str, what: str) -> URL:
     with suppress(ValueError):
         if is_web(text) and (url := URL(text)).host:
             return url
-    raise OpenAPIError(f"{what} is not an http(s) URL: {text.partition('?')[0]!r:.200}")
+    without_secrets = text.partition("?")[0].rpartition("@")[2]
+    raise OpenAPIError(f"{what} is not an http(s) URL: {without_secrets!r:.200}")

@@ -1,19 +1,23 @@
 """Who enters a gateway that was built from a file, and what each may use."""
 
 import json
+import shlex
 
 import aiohttp
+import jwt as pyjwt
 import pytest
 
 from duplex_mcp import Client, Context, MCPError, Principal, Server
 from duplex_mcp.auth import BearerAuth, Groups, NamedTokens
+from duplex_mcp.cli.gateway import GatewaySource
 from duplex_mcp.gateway.config.builder import build
+from duplex_mcp.server.server import state_of
 from tests.application.issuer import RESOURCE, issuing
 from tests.cli.running import cli_here, error_of
 from tests.gateway.gateways import BARE, text
 from tests.login import providers
 from tests.login.harness import App
-from tests.support.serving import serving
+from tests.support.serving import CLI, serving
 
 USERS = {
     "ann": {"token": "anns", "groups": ["data"]},
@@ -56,7 +60,8 @@ async def usable(url, token, era=None):
         async with Client(url, auth=token, revision=era) as client:
             listed = {tool.name async for tool in client.iter_tools()}
             for name in ALL - listed:
-                assert "Unknown tool" in await text(client, name)
+                with pytest.raises(MCPError, match="Unknown tool"):
+                    await client.call_tool(name)
             assert not any([(await client.call_tool(name)).is_error for name in listed])
             return listed
     except MCPError as error:
@@ -78,7 +83,8 @@ async def test_new_users_and_groups_apply_to_an_open_session(start, read):
         await bob.call_tool("db_echo")
         changed = {"bob": {"token": "bobs"}, "eve": {"token": "new", "groups": ["data"]}}
         gateway.users.replace(read({"auth": {"users": changed}, "mcpServers": {}}).settings.auth)
-        assert "Unknown tool" in await text(bob, "db_echo")
+        with pytest.raises(MCPError, match="Unknown tool"):
+            await bob.call_tool("db_echo")
     assert [await usable(url, token) for token in ("anns", "eves", "new")] == [None, None, DATA]
 
 
@@ -105,6 +111,14 @@ async def test_jwts_get_groups_from_a_claim_and_from_the_file(start):
             (issuer.token("x", realm={"roles": "staff data"}), None),
         ]
         assert [await usable(url, each) for each, _ in cases] == [expected for _, expected in cases]
+
+
+async def test_jwts_with_a_fixed_key_need_no_url(start):
+    secret, claims = "a secret of thirty-two bytes or more", {"iss": "us", "sub": "x", "exp": 2**32, "groups": ["data"]}
+    jwt = {"issuer": "us", "secret": secret, "audience": "gateway", "groups_claim": "groups"}
+    _, url = await start({"jwt": jwt})
+    tokens = [pyjwt.encode(claims | {"aud": audience}, secret) for audience in ("gateway", "other")]
+    assert [await usable(url, token) for token in tokens] == [DATA, None]
 
 
 async def test_a_login_admits_only_the_files_users_and_groups_and_ends_with_them(start, read):
@@ -154,3 +168,58 @@ def test_a_lock_is_not_written_while_an_upstream_is_down(write, tmp_path):
     path = write({"mcpServers": {"one": {"command": BARE}, "gone": {"command": "no-such-program"}}})
     assert "partial" in error_of(cli_here("lock", path, "-o", tmp_path / "mcp.lock.json"))
     assert not (tmp_path / "mcp.lock.json").exists()
+
+
+def test_a_server_with_login_is_locked_as_a_user_or_not_at_all(write):
+    tracker = {"url": "http://127.0.0.1:1/mcp", "login": True}
+    assert "Add --login" in error_of(cli_here("lock", write({"mcpServers": {"tracker": tracker}})))
+    document = {"search": True, "mcpServers": {"one": {"command": BARE}, "tracker": tracker | {"lock": False}}}
+    assert {tool["name"][:4] for tool in json.loads(cli_here("lock", write(document)).stdout)["tools"]} == {"one_"}
+
+
+def test_the_lock_of_the_command_on_stdio_is_that_of_the_file(write):
+    entry = {"command": BARE, "allow": "data", "tools": {"pid": {"name": "process"}}}
+    path = write({"auth": {"users": {"ann": {"token": "${UNSET}"}}}, "lock": "none.json", "mcpServers": {"one": entry}})
+    locks = [cli_here("lock", target) for target in (path, shlex.join([*CLI, "gateway", str(path), "--stdio"]))]
+    assert "one_process" in locks[0].stdout and locks[0].stdout == locks[1].stdout
+    assert "No changes" in cli_here("diff", write(locks[0].stdout, "mcp.lock.json"), path).stderr
+
+
+async def test_a_stored_key_stands_in_for_secret_keys_but_not_for_two_machines(write, upstream, redis, monkeypatch):
+    path = write({"mcpServers": {"tracker": {"url": upstream, "login": True}}})
+
+    async def start():
+        source = GatewaySource(path=path, port=None, options={}, has_backend=True)
+        server = source.build(source.read()).server
+        state_of(server).use_backend(redis.url)
+        async with server.running():
+            pass
+
+    await start()
+    await start()
+    for name in ("HOME", "XDG_CONFIG_HOME", "APPDATA"):
+        monkeypatch.setenv(name, str(path.with_name("another machine")))
+    with pytest.raises(MCPError, match="give the file `secret_keys`"):
+        await start()
+
+
+def test_metrics_and_logs_follow_the_file_and_no_users_token_reads_metrics(write):
+    top = {"auth": {"users": USERS}, "metrics": {"token": "scraper"}, "log": {"format": "json"}, "drain_delay": 2}
+    path = write({**top, "limits": {"rate_limit": 5}, "mcpServers": {"one": {"command": BARE}}})
+    for chosen, expected in (("owners", ["owners", "scraper"]), ("anns", ["scraper"])):
+        source = GatewaySource(path=path, port=None, options={}, chosen_token=chosen)
+        source.config = source.read()
+        [server] = source.for_http().servers
+        assert source.metrics_tokens() == expected
+    assert (source.defaults(), state_of(server).limits.rate_limit) == ({"log_format": "json", "drain_delay": 2}, 5)
+
+
+async def test_search_and_code_reach_only_what_the_caller_may_use(read, upstream):
+    entries = {"db": {"url": upstream, "allow": "ann"}}
+    config = read({"auth": {"users": USERS}, "search": True, "mcpServers": entries}, settings={"code": True})
+    async with serving(build(config).server) as url:
+        for token, is_allowed in (("anns", True), ("bobs", False)):
+            async with Client(url + "/mcp", auth=token) as client:
+                assert {tool.name async for tool in client.iter_tools()} == {"search_tools", "call_tool", "run_code"}
+                assert ("db_wipe" in await text(client, "search_tools", {"query": "wipe"})) is is_allowed
+                assert ("wiped" in await text(client, "run_code", {"code": "await db_wipe()"})) is is_allowed

@@ -22,6 +22,7 @@ _HOST_ENTRY_KEYS = """
     sandboxEnabled experimental_environment environment_id startup_timeout_sec startup_timeout_ms tool_timeout_sec
     initTimeout idleTimeout networkTimeout supports_parallel_tool_calls filterMapping watchPaths dev gallery source
     settings extension stderr encoding keep_alive isActive id title description comment version icon tags logging logo
+    sse
 """
 HOST_FILE_KEYS = frozenset(_HOST_FILE_KEYS.split())
 HOST_ENTRY_KEYS = frozenset(_HOST_ENTRY_KEYS.split())

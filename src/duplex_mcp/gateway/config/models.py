@@ -94,6 +94,12 @@ class JWT(_Issued):
     audience: Names | None = None
     """What `aud` must name. By default, the file's `url`."""
     jwks_url: Text | None = None
+    public_key: Text | None = None
+    """The text of a PEM key or a JWK, such as "${file:issuer.pem}", in place of the issuer's published keys."""
+    secret: Text | None = None
+    """A secret that the issuer signs with, in place of public keys."""
+    key_lifetime: Seconds | None = None
+    refetch_interval: Seconds | None = None
     algorithms: Names | None = None
     client_ids: Names | None = None
     scope_claims: Names | None = None
@@ -350,6 +356,8 @@ class _Generator(GenerateJsonSchema):
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
         made = super().model_schema(schema)
         made["properties"] |= {key: {} for key in sorted(OTHER_KEYS.get(schema["cls"], set()) - {*made["properties"]})}
+        if schema["cls"] is GatewayFile:
+            made["properties"]["servers"] = made["properties"]["mcpServers"]
         if schema["cls"] is ServerEntry:  # hosts have other forms of these
             properties = made["properties"]
             rule = {"anyOf": [properties["tools"]["additionalProperties"], {"type": ["boolean", "array"]}]}

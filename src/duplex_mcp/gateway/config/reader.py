@@ -20,6 +20,7 @@ from duplex_mcp.client.config.variables import Syntax, Variables
 from duplex_mcp.client.transports.stdio import child_environment
 from duplex_mcp.gateway.config import keys, models
 from duplex_mcp.gateway.config.values import Entry, GatewayConfig, Source
+from duplex_mcp.gateway.login.options import UpstreamLogin
 from duplex_mcp.limits import Limits
 from duplex_mcp.net import is_loopback
 from duplex_mcp.protocol.names import MAX_PREFIX_LENGTH, valid_names
@@ -106,12 +107,14 @@ class _Layout:
         repeats: list[Repeat],
         added: Mapping[str, object],
     ) -> None:
-        # An editor's general settings have hundreds of keys, such as Zed's own `search`.
+        # An editor's general settings have hundreds of keys, such as Zed's own `search` and `log`.
         is_general = file.host is not OTHER and bool(file.host.section or "mcp" not in path.name)
         top = {} if "" in file.sections else document
         own = {key: top[key] for key in models.Settings.model_fields if key in top}
         if is_general:
-            own = {key: each for key, each in own.items() if key == "auth" or not isinstance(each, Mapping)}
+            own = {
+                key: each for key, each in own.items() if not (key in ("search", "log") and isinstance(each, Mapping))
+            }
         self.splits = {
             name: _split(f"{section}.{name}".lstrip("."), entry, file)
             for section, entries in file.sections.items()
@@ -286,7 +289,10 @@ class _Reader:
         settings: models.Settings = _expanded(self.layout.settings, "", self.file.variables)
         paths: dict[str, object] = {"lock": self._beside(settings.lock)} if settings.lock else {}
         if settings.audit:
-            paths["audit"] = settings.audit.model_copy(update={"path": self._beside(settings.audit.path)})
+            log = Path(self._beside(settings.audit.path))
+            if os.path.isdir(log) or not os.path.isdir(log.parent):  # every call would be refused
+                raise ConfigError(f"audit: {log} must be a file in a folder that exists")
+            paths["audit"] = settings.audit.model_copy(update={"path": str(log)})
         try:
             checked_keys(settings.secret_keys)
         except ValueError as error:
@@ -352,13 +358,20 @@ class _Reader:
 
     def _options(self, model: models.Entry, variables: Variables) -> dict[str, Any]:
         options = {key: _expanded(each, key, variables) for key, each in model.given(without=_RULE_KEYS).items()}
-        return options | ({"ssl": self._beside(options["ssl"])} if "ssl" in options else {})
+        if "ssl" in options:
+            options["ssl"] = self._beside(options["ssl"])
+            if not os.path.exists(options["ssl"]):
+                raise ConfigError(f"ssl: there is no file {options['ssl']}")
+        return options
 
     def _proxy(self, server: ServerConfig, chosen: dict[str, Any], workspace: Path, has_auth: bool) -> Source:
         options = {"name": server.name, "tool_filter": server.tool_filter, **self.defaults}
         if server.url:
-            url = urlsplit(server.url)
-            if self.port is not None and url.port == self.port and is_loopback(url.hostname or ""):
+            try:
+                host, port = urlsplit(server.url).hostname, urlsplit(server.url).port
+            except ValueError:  # whose text may quote a password
+                raise ConfigError("`url` is not a valid URL. Percent-encode a password that is in it") from None
+            if self.port is not None and port == self.port and is_loopback(host or ""):
                 raise ConfigError("it is this gateway's own address")
             options["headers"] = server.headers
         else:
@@ -367,10 +380,8 @@ class _Reader:
             options |= {"env": {**server.env, SERVED_ABOVE: self.served}, "cwd": cwd, "share_roots": not has_auth}
             options |= {} if server.inherit_env is None else {"inherit_env": server.inherit_env}
         if login := chosen.pop("login", None):
-            from duplex_mcp import gateway
-
             url_of_gateway = _expanded(self.layout.settings.url, "url", self.file.variables)
-            chosen["login"] = gateway.UpstreamLogin(gateway_url=url_of_gateway, **login.given())  # type: ignore[attr-defined, unused-ignore]
+            chosen["login"] = UpstreamLogin(gateway_url=url_of_gateway, **login.given())
         return Source("server", server.target, options | chosen)
 
     def _without_secrets(self, name: str, source: Source, settings: models.Settings) -> Source:
@@ -383,6 +394,7 @@ class _Reader:
         auth = settings.auth or models.Auth()
         secrets = [*settings.secret_keys, *(user.token.strip() for user in auth.users.values() if user.token)]
         secrets += [settings.metrics.token] if settings.metrics else []
+        secrets += [auth.jwt.secret] if auth.jwt and auth.jwt.secret else []
         secrets += [auth.login.client_secret] if auth.login else []
         withheld = {OWNER_TOKEN} | {
             variable

@@ -6,7 +6,14 @@ from typing import cast
 
 from duplex_mcp.client.config import ConfigError
 from duplex_mcp.gateway.config import models
-from duplex_mcp.gateway.config.builder import EXTENSION_KEYS, Gateway, build, extension_for, include_options
+from duplex_mcp.gateway.config.builder import (
+    EXTENSION_KEYS,
+    Gateway,
+    audit_options,
+    build,
+    extension_for,
+    include_options,
+)
 from duplex_mcp.gateway.config.values import GatewayConfig
 from duplex_mcp.gateway.options import logger
 from duplex_mcp.gateway.proxy import Proxy
@@ -82,6 +89,8 @@ async def apply_change(gateway: Gateway, old: GatewayConfig, new: GatewayConfig)
     _replace_entries(gateway, old, new, services)
     if gateway.users and new.settings.auth:
         gateway.users.replace(new.settings.auth)
+    if old.settings.audit != new.settings.audit:
+        gateway.audit.switch(**audit_options(new.settings))
     for key in _changed_extensions(old, new):
         if extension := gateway.extensions.pop(key, None):
             registration.remove_extension(catalog, extension)

@@ -108,22 +108,31 @@ def make_auth(settings: models.Auth, url: str | None, users: Users) -> BearerAut
     if not (issued := settings.login or settings.jwt):
         return BearerAuth(verifier=users.tokens)
     place = "auth.login" if settings.login else "auth.jwt"
-    if url is None:
-        raise ConfigError(f"{place}: it needs the key `url` at the top of the file, with the gateway's own URL")
     try:
         made = _login(issued, url, users) if isinstance(issued, models.SignIn) else _jwt(issued, url)
     except (ImportError, ValueError) as error:
-        raise ConfigError(f"{place}: {str(error).replace('resource ', '`url` ', 1)}") from None
+        raise ConfigError(f"{place}: {re.sub('^resource ', '`url` ', str(error))}") from None
     made.users = users
     return made
 
 
-def _jwt(settings: models.JWT, url: str) -> _Admitting:
-    verifier = JWTVerifier(**settings.given(without=[*_OWN_KEYS, "scopes"]))
-    return _Admitting(resource=url, authorization_servers=[settings.issuer], verifier=verifier, scopes=settings.scopes)
+def _required(url: str | None) -> str:
+    if url is None:
+        raise ValueError("it needs the key `url` at the top of the file, with the gateway's own URL")
+    return url
 
 
-def _login(settings: models.SignIn, url: str, users: Users) -> _Admitting:
+def _jwt(settings: models.JWT, url: str | None) -> _Admitting:
+    options = settings.given(without=[*_OWN_KEYS, "scopes"])
+    if (settings.public_key or settings.secret) and not (url and settings.issuer.startswith(("http://", "https://"))):
+        # There is no authorization server to which a client could be sent.
+        options["audience"] = settings.audience or _required(url)
+        return _Admitting(verifier=JWTVerifier(**options), scopes=settings.scopes)
+    verifier, issuers = JWTVerifier(**options), [settings.issuer]
+    return _Admitting(resource=_required(url), authorization_servers=issuers, verifier=verifier, scopes=settings.scopes)
+
+
+def _login(settings: models.SignIn, url: str | None, users: Users) -> _Admitting:
     options = settings.given(without=[*_OWN_KEYS, "provider"])
     of_login = inspect.signature(Login).parameters.keys() - {"scopes"}
     for_login = {name: options.pop(name) for name in of_login & options.keys()}
@@ -140,4 +149,4 @@ def _login(settings: models.SignIn, url: str, users: Users) -> _Admitting:
     def admit(user: auth.User) -> bool:
         return users.admits(Principal(user.subject, issuer=user.issuer, claims=user.claims))
 
-    return _AdmittingLogin(provider(**options), resource=url, admit=admit, **for_login)
+    return _AdmittingLogin(provider(**options), resource=_required(url), admit=admit, **for_login)

@@ -63,5 +63,11 @@ class GatewayConfig:
     problems: Mapping[str, str]
     """Why each entry that cannot be used is left out, by its key."""
     disabled: tuple[str, ...]
+    has_stored_key: bool = False
+    """Whether `secret_keys` is the key that the command keeps on this machine, as the file has none."""
     files: tuple[Path, ...] = field(compare=False)
     """This file, and the others whose content is part of this value."""
+
+    @property
+    def has_upstream_logins(self) -> bool:
+        return any(entry.source.options.get("login") for entry in self.entries.values())
