@@ -1,5 +1,6 @@
 """The `duplex-mcp` command."""
 
+import os
 from importlib import import_module
 
 import click
@@ -10,6 +11,7 @@ __all__ = ["main"]
 _COMMANDS = {
     "run": "run",
     "gateway": "gateway",
+    "install": "install",
     "inspect": "inspect",
     "call": "requests",
     "read": "requests",
@@ -37,5 +39,13 @@ class _LateGroup(click.Group):
 
 @click.group(cls=_LateGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="duplex-mcp")
-def main() -> None:
+@click.option(
+    "--directory",
+    metavar="FOLDER",
+    type=click.Path(exists=True, file_okay=False),
+    help="Run as if started in this folder.",
+)
+def main(directory: str | None) -> None:
     """Serve, inspect and call Model Context Protocol servers."""
+    if directory:
+        os.chdir(directory)

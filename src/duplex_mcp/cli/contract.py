@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 import click
 
+from duplex_mcp.cli.atomic import replace_file
 from duplex_mcp.cli.target import Target, client_command
 from duplex_mcp.cli.terminal import failure, harmless, output_console, print_exact, print_json, styled
 from duplex_mcp.client import Client, ConfigError
@@ -50,14 +51,7 @@ def _write(path: Path, content: bytes) -> None:
         return
     if path.exists() and (old := path.read_bytes()).strip() and not _is_lock(old):
         raise failure(f"{path} is not a lock file: remove it first, or choose another name")
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")  # a reader never sees half a file
-    try:
-        draft.write_bytes(content)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    replace_file(path, content)
 
 
 @client_command

@@ -1,5 +1,7 @@
 """A link, a page or a code in the wrong hands binds no account to the wrong user."""
 
+import time
+
 import pytest
 from yarl import URL
 
@@ -92,3 +94,12 @@ async def test_the_gateway_registers_anew_where_it_was_forgotten(clients, issuer
     await clients[0].call_tool("tracker_sign_in", {"code": await visit(link, "a")})
     await visit(await link_of(clients[1]), "b")
     assert len(issuer.clients) == 1
+
+
+async def test_a_link_and_its_code_expire(clients, monkeypatch):
+    code = await visit(link := await link_of(clients[0]), "a")
+    monkeypatch.setattr(time, "time", lambda now=time.time: now() + 901)
+    assert "may have expired" in await refusal_of(clients[0], code)
+    async with browser() as http:
+        assert (await http.get(link)).status == 404
+    assert await link_of(clients[0]) != link

@@ -282,3 +282,18 @@ async def test_a_proxy_that_is_added_while_the_server_runs_has_its_pages(serve, 
 def test_options_that_cannot_work_are_refused(make, problem):
     with pytest.raises((TypeError, ValueError), match=problem):
         make()
+
+
+async def test_rules_meet_the_real_tool_after_a_sign_in(serve, upstream, era):
+    ann, questions = User("ann"), []
+
+    async def answer(request):
+        questions.append(request.message)
+        return await ann.answer(request) if "code" in request.message else {"action": "decline"}
+
+    tools = {"*": {"enabled": False}, "whoami": {"name": "me", "enabled": True, "confirm": True}}
+    async with ann.client(await serve(gateway(upstream, include={"tools": tools})), era, on_elicit=answer) as client:
+        assert await names(client) == ["tracker_sign_in"]
+        await error_of(client, "tracker_me")
+        assert len(questions) == 3 and "tracker_me" in questions[2]
+        assert await names(client) == ["tracker_me", *OWN]

@@ -9,11 +9,12 @@ import pytest
 from click.testing import CliRunner
 
 from duplex_mcp import Client, MCPError, Principal, Server
-from duplex_mcp.cli.gateway import GatewaySource
 from duplex_mcp.cli.logins import logins
 from duplex_mcp.gateway import Proxy
+from duplex_mcp.gateway.config.builder import build
+from duplex_mcp.gateway.config.reader import read_gateway_file
 from duplex_mcp.gateway.login.logins import Logins
-from duplex_mcp.gateway.login.store import LoginStore, Registrations, follow_link
+from duplex_mcp.gateway.login.store import LoginStore, Registrations, follow_link, user_key
 from duplex_mcp.server.caller import owner_of
 from duplex_mcp.server.runtime.sealing import Keyring, checked_keys
 from duplex_mcp.server.server import state_of
@@ -110,7 +111,7 @@ async def test_a_gateways_file_and_the_command_that_lists_and_revokes(upstream, 
         "mcpServers": {"tracker": {"url": upstream, "login": True}},
     }
     (file := tmp_path / "gateway.json").write_text(json.dumps(settings))
-    server = GatewaySource(path=file, port=None, options={}).server()
+    server = build(read_gateway_file(file)).server
     state_of(server).use_backend(redis_server.url)
 
     async def command(*arguments):
@@ -124,3 +125,13 @@ async def test_a_gateways_file_and_the_command_that_lists_and_revokes(upstream, 
         assert "tracker: revoked there too" in (await command("revoke", str(file), "ann")).stdout
         assert (await names(client), issuer.refresh_tokens) == (["tracker_sign_in"], {})
         assert "no logins" in (await command("list", str(file))).stdout
+
+
+async def test_a_lock_is_taken_over_from_a_worker_that_has_died(serve, upstream, redis_server):
+    url = await serve(gateway(upstream, backend=redis_server.url))
+    backend = state_of(Server("company", backend=redis_server.url)).backend
+    options = Proxy(upstream, name="tracker", login=True)._options
+    store = LoginStore(options, backend, Keyring(checked_keys(KEYS), backend), "w0123456789abcdef")
+    async with store.lock(user_key(owner_of(Principal("ann")))), User("ann").client(url, STATELESS) as client:
+        assert await text(client, "tracker_whoami") == "ann-at-tracker"
+    await backend.stop()

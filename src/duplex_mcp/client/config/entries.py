@@ -127,27 +127,32 @@ def _environment_of(entry: Mapping[str, object], variables: Variables) -> dict[s
         variables.files_read.append(path := variables.workspace / _path(file, "envFile", variables))
         from_file = read_env_file(path)
     variables = replace(variables, own=from_file)
-    return _passed_on(entry) | from_file | _texts(entry, "environment", variables) | _texts(entry, "env", variables)
+    return (
+        _passed_on(entry, variables)
+        | from_file
+        | _texts(entry, "environment", variables)
+        | _texts(entry, "env", variables)
+    )
 
 
-def _passed_on(entry: Mapping[str, object]) -> dict[str, str]:
+def _passed_on(entry: Mapping[str, object], variables: Variables) -> dict[str, str]:
     """Those of this process's variables that Codex's `env_vars` names."""
     if not isinstance(listed := entry.get("env_vars") or [], list | tuple):
         raise ConfigError("`env_vars` must be a list of names")
     if any(find(each, "source") not in (None, "local") for each in listed):
         raise ConfigError("`env_vars` takes a variable from another machine")
     names = [str(find(each, "name") or each) for each in listed]
-    return {name: os.environ[name] for name in names if name in os.environ}
+    return {name: value for name in names if (value := variables.from_environment(name)) is not None}
 
 
 def _headers_of(entry: Mapping[str, object], variables: Variables) -> dict[str, str]:
     """Without the white space that comes with a pasted token, or one read from a file."""
     headers = _texts(entry, "http_headers", variables) | _texts(entry, "headers", variables)
     for name, variable in _texts(entry, "env_http_headers", variables).items():
-        if value := os.environ.get(variable, "").strip():
+        if value := (variables.from_environment(variable) or "").strip():
             headers[name] = value
     if token_variable := entry.get("bearer_token_env_var"):
-        if not (token := os.environ.get(str(token_variable), "").strip()):
+        if not (token := (variables.from_environment(str(token_variable)) or "").strip()):
             raise ConfigError("the environment variable that `bearer_token_env_var` names is not set")
         headers = {name: value for name, value in headers.items() if name.lower() != "authorization"}
         headers["Authorization"] = f"Bearer {token}"

@@ -35,6 +35,12 @@ def read_document(path: Path, *, may_be_empty: bool = False, repeats: list[Repea
 
     Hosts accept a repeated key in JSON, so it is only added to `repeats`. In the other formats it is an error.
     """
+    text = read_text(path)
+    return {} if may_be_empty and not text.strip() else parse_document(text, path, repeats)
+
+
+def parse_document(text: str, path: Path, repeats: list[Repeat] | None = None) -> object:
+    """The text of such a file, whose name tells its format."""
     import rapidjson
 
     class Object(dict[str, object]):
@@ -46,9 +52,6 @@ def read_document(path: Path, *, may_be_empty: bool = False, repeats: list[Repea
     class Decoder(rapidjson.Decoder):
         start_object = Object
 
-    text = read_text(path)
-    if may_be_empty and not text.strip():
-        return {}
     if path.suffix.lower() in YAML_SUFFIXES:
         return _parse_yaml(text, path)
     try:

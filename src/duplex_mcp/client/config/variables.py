@@ -115,7 +115,7 @@ class Variables:
                 return str(self.workspace)
             if kind != "env":
                 raise ConfigError(f"only the editor knows the value of ${{{kind}:{name:.100}}}")
-            value = self.own.get(name, self._from_environment(name))
+            value = self.own.get(name, self.from_environment(name))
         elif self.syntax.braced and (found := _NAME.fullmatch(body)):
             value = self._look_up(found["name"])
         elif self._is_for_program(body, use):
@@ -136,7 +136,7 @@ class Variables:
         kind, _, key = variable[1:-1].partition(":")
         if kind == "file":
             return self._file(key, depth)
-        if (value := self._from_environment(key)) is None:
+        if (value := self.from_environment(key)) is None:
             raise _not_set(key)
         return value
 
@@ -144,14 +144,14 @@ class Variables:
         self.files_read.append(path := self.folder / os.path.expanduser(self.expand(name, "value", depth + 1)))
         return read_text(path).strip()
 
-    def _from_environment(self, name: str) -> str | None:
+    def from_environment(self, name: str) -> str | None:
         self.names_read.add(name)
         return self.environment.get(name)
 
     def _look_up(self, name: str) -> str | None:
         if name in self.predefined:
             return self.predefined[name]
-        return self.own[name] if self.syntax.editor and name in self.own else self._from_environment(name)
+        return self.own[name] if self.syntax.editor and name in self.own else self.from_environment(name)
 
     def _unset(self, name: str, use: Use) -> str | None:
         """Hosts pass such a variable on as text. That is right only if the program gets a value for it."""
@@ -161,7 +161,7 @@ class Variables:
 
     def _input(self, key: str) -> str:
         variable = "MCP_INPUT_" + re.sub(r"\W", "_", key).upper()
-        value = self.inputs.get(key, self._from_environment(variable))
+        value = self.inputs.get(key, self.from_environment(variable))
         value = self.input_defaults.get(key) if value is None else value
         if value is None:
             raise ConfigError(f"the input {key!r} has no value. Set {variable}, or pass it in `inputs`")

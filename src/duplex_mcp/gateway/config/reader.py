@@ -283,6 +283,7 @@ class _Reader:
             problems=problems,
             disabled=tuple(disabled),
             files=tuple(dict.fromkeys([self.path, *self.file.variables.files_read])),
+            variables=frozenset(self.file.variables.names_read).union(*self.names_by_entry.values()),
         )
 
     def _settings(self) -> models.Settings:

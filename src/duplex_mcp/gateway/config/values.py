@@ -60,6 +60,8 @@ class GatewayConfig:
     """The keys at the top. Their paths are absolute."""
     lock: "Contract | None" = field(repr=False)
     entries: Mapping[str, Entry]
+    variables: frozenset[str] = field(compare=False)
+    """The names of the environment variables that were looked up."""
     problems: Mapping[str, str]
     """Why each entry that cannot be used is left out, by its key."""
     disabled: tuple[str, ...]
