@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from duplex_mcp import Client, Context, FeatureWrapper, Page, Principal, ProviderWrapper, Server
+from duplex_mcp.contract import Contract
 from duplex_mcp.gateway import Proxy
 from tests.search.support import Catalogue, Listed, found, listed, search, searching
 from tests.support.calls import refusal, text
@@ -241,3 +242,18 @@ async def test_handlers_and_including_servers_see_every_tool():
     async with Client(outer) as client:
         assert [*await listed(client)] == ["hr_names", "hr_salary"]
         assert "Unknown tool" in (await refusal(client.call_tool("call_tool", {"name": "hr_salary"}))).message
+
+
+async def test_tools_are_found_as_include_has_changed_them():
+    schema = {"type": "object", "properties": {"tenant": {"type": "string"}, "sql": {"type": "string"}}}
+    tools = [Listed("db_query", schema=schema), Listed("db_wipe")]
+    server = searching(always=["db_wipe"])
+    rules = {"db_query": {"name": "db_ask", "arguments": {"tenant": {"value": "ours"}}}, "*wipe": {"enabled": False}}
+    server.include(Catalogue(tools), tools=rules)
+    server.include(Catalogue(tools), prefix="locked", lock=Contract(definitions={"tool": {}}))
+    async with Client(server) as client:
+        [tool] = await search(client, "db")
+        assert (tool["name"], [*tool["inputSchema"]["properties"]]) == ("db_ask", ["sql"])
+        assert await found(client, "tenant") == await found(client, "wipe query") == []
+        assert "There is 1, for: db, ask." in (await listed(client))["search_tools"].description
+        assert "db_wipe" not in await listed(client)

@@ -241,6 +241,11 @@ class SyncClient:
         self.close()
 
     @property
+    def is_open(self) -> bool:
+        """Whether it has been opened, and not closed. Its server may have gone all the same."""
+        return self._portal is not None
+
+    @property
     def revision(self) -> str:
         """The revision in use."""
         return self._client.revision
