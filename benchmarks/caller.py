@@ -69,6 +69,11 @@ class Caller:
         a, b = next(_numbers), next(_numbers)
         await self.call(tool, {"a": a, "b": b}, str(a + b))
 
+    async def increment(self) -> None:
+        """`add`, as the gateway with rules offers it."""
+        number = next(_numbers)
+        await self.call("up_increment", {"number": number}, str(number + 1))
+
     async def add_by_query(self) -> None:
         """The Go server's `add` gives the row of its query."""
         a, b = next(_numbers), next(_numbers)

@@ -9,7 +9,7 @@ from benchmarks.caller import SESSION, STATELESS, Caller
 from benchmarks.measures.backends import lone_session_call, session_call, throughput
 from benchmarks.measures.clients import client_cpu
 from benchmarks.measures.durable import DATABASES, bare_workflow_cpu, durable_call_cpu, waiting_calls
-from benchmarks.measures.gateways import command_cpu, gateway_cpu, server_and_client_cpu
+from benchmarks.measures.gateways import command_cpu, gateway_cpu, ruled_gateway_cpu, server_and_client_cpu
 from benchmarks.measures.openapi import FILES as OPENAPI_SERVERS
 from benchmarks.measures.openapi import first_list
 from benchmarks.measures.scaling import broadcast_cpu, result_time
@@ -114,6 +114,11 @@ def _rows() -> Iterator[Row]:
         trials["gateway"] = partial(gateway_cpu, OURS, revision)
         title = f"Gateway CPU per call, {era}"
         yield Row(name=f"overhead-gateway-{era}", title=title, trials=trials)
+
+    for era, revision in ERAS.items():
+        trials = {"plain": partial(gateway_cpu, OURS, revision), "with rules": partial(ruled_gateway_cpu, revision)}
+        title = f"Gateway CPU per call with rules, a changed tool and the audit log, {era}"
+        yield Row(name=f"rules-gateway-{era}", title=title, trials=trials)
 
     trials = {"Rust": partial(command_cpu, True), "ours": partial(command_cpu, False)}
     yield Row(name="rust", title="Gateway CPU per call beside a gateway in Rust", trials=trials)

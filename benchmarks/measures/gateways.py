@@ -1,8 +1,11 @@
 """Gateways side by side, each in front of the same duplex-mcp server."""
 
+import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from pathlib import Path
 
+from benchmarks.answers import BenchmarkError
 from benchmarks.caller import STATELESS, Caller
 from benchmarks.load import CLIENTS, apply_load
 from benchmarks.measures.clients import client_cpu
@@ -26,6 +29,23 @@ async def gateway_cpu(contender: str, revision: str) -> AsyncIterator[Sampler]:
         serve(contender, variant="_gateway", BENCH_UPSTREAM=f"http://{HOST}:{upstream.port}/mcp") as gateway,
     ):
         yield sample
+
+
+@asynccontextmanager
+async def ruled_gateway_cpu(revision: str) -> AsyncIterator[Sampler]:
+    async def sample(seconds: float) -> Figures:
+        log.write_bytes(b"")
+        load = await apply_load([gateway], revision, Caller.increment, seconds, warm=True)
+        if b'"name":"up_increment"' not in log.read_bytes():
+            raise BenchmarkError("The audit log lacks the calls")
+        return {"µs": load.microseconds_per_call()} | load.latency()
+
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder, "audit.jsonl")
+        async with serve_ours() as upstream:
+            url = f"http://{HOST}:{upstream.port}/mcp"
+            async with serve(OURS, variant="_ruled_gateway", BENCH_UPSTREAM=url, BENCH_AUDIT=str(log)) as gateway:
+                yield sample
 
 
 @asynccontextmanager
