@@ -216,6 +216,13 @@ async def test_an_upstreams_tool_is_matched_by_its_own_name_too():
         assert "crm_admin_wipe" not in await listed(client)
 
 
+@pytest.mark.parametrize("field", ["Name", "ARGUMENTS", "argument\u017f"])
+async def test_a_field_that_an_upstream_could_take_for_a_checked_one_is_refused(field):
+    async with Client(company(Proxy(crm()))) as client:
+        params = {"name": "crm_ask", "arguments": {"question": "q"}, field: {"tenant": "theirs"}}
+        assert "is not a field" in (await refusal(client.request_raw("tools/call", params))).message
+
+
 @pytest.mark.parametrize(
     ("rules", "problem"),
     [

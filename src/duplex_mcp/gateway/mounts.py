@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Iterator, Mapping
 from contextlib import suppress
 from typing import NoReturn, cast
 
@@ -15,12 +15,13 @@ from duplex_mcp.protocol.jsonrpc import JSONObject
 from duplex_mcp.protocol.names import MAX_NAME_LENGTH, MAX_PREFIX_LENGTH
 from duplex_mcp.server.context import Context, call_of, context_for, params_of, services_of
 from duplex_mcp.server.extension import CallNext, Extension, Middleware, Route
-from duplex_mcp.server.features.base import KINDS, Feature, FeatureKind
-from duplex_mcp.server.features.catalog import Catalog, catalog_of, providers_in
+from duplex_mcp.server.features.base import KINDS, Feature, FeatureKind, Visible
+from duplex_mcp.server.features.catalog import NAMES_KEPT, Catalog, catalog_of, providers_in
 from duplex_mcp.server.features.include import (
     NAMED_KINDS,
     BareFeature,
     Lookup,
+    MountingServer,
     MountPath,
     Reference,
     outer_name,
@@ -73,6 +74,7 @@ class Mounts:
             mount.visible or mount.server.settings.visible or (mount.tools and mount.tools.has_visible)
             for mount in mounts
         )
+        self._questions: dict[tuple[FeatureKind, str | None], list[list[_Question]]] = {}
         self.is_locked = any(mount.tools and mount.tools.lock for mount in mounts)
         own = {prefix_of(path) for path in self.paths}
         others = {prefix_of(path) for path, _ in states} - own
@@ -84,31 +86,16 @@ class Mounts:
         """Whether the rules hide the features of a kind, or the one with this key, whatever the upstream has."""
         if not self.have_rules:
             return False
-        for path in self.paths:
-            if not await self._hides_all(path, ctx, kind, key):
+        if (by_path := self._questions.get((kind, key))) is None:
+            by_path = [[*_questions_on(path, kind, key)] for path in self.paths]
+            if len(self._questions) >= NAMES_KEPT:
+                self._questions.clear()
+            if len(key or "") <= MAX_NAME_LENGTH:
+                self._questions[kind, key] = by_path
+        for questions in by_path:
+            if not await _any_hides(questions, ctx):
                 return False
         return True
-
-    async def _hides_all(self, path: MountPath, ctx: Context, kind: FeatureKind, key: str | None) -> bool:
-        is_plain = _is_plain(path)
-        for depth, mount in enumerate(path):
-            known: dict[str, object] = {}
-            if is_plain:
-                known["tags"] = frozenset[str]().union(*(each.tags for each in path[depth:]))
-                if not any(each.tools for each in path[depth:]):  # a rule may add scopes to one tool
-                    known["scopes"] = frozenset[str]().union(*(each.scopes for each in path[depth:]))
-                known |= {"kind": kind} if kind != "resource" or key is None else {}  # a template may serve a URI
-                known |= {"name": outer_name(path[depth:], kind, key)} if key and kind in NAMED_KINDS else {}
-            rules = [mount.server.settings.visible, mount.visible]
-            if is_plain and mount.tools and kind == "tool":
-                rules += mount.tools.visible_rules(key and outer_name(path[depth + 1 :], kind, key))
-            for rule in filter(None, rules):
-                # A rule that fails is logged when it is applied to the real features.
-                with suppress(_NeedsTheList, Exception):
-                    verdict = rule(context_for(ctx, mount.server), cast(Feature, _UnknownFeature(**known)))
-                    if not (await verdict if inspect.isawaitable(verdict) else verdict):
-                        return True
-        return False
 
     async def show_any(self, ctx: Context) -> bool:
         """Whether the caller may use any of the upstream's features, as far as their first pages tell."""
@@ -140,6 +127,37 @@ class Mounts:
                         if await feature.admits(ctx):
                             return True
         return False
+
+
+_Question = tuple[Visible, MountingServer, Feature]
+"""A rule, the server whose rule it is, and what it can be shown."""
+
+
+def _questions_on(path: MountPath, kind: FeatureKind, key: str | None) -> Iterator[_Question]:
+    is_plain = _is_plain(path)
+    for depth, mount in enumerate(path):
+        known: dict[str, object] = {}
+        rules = [mount.server.settings.visible, mount.visible]
+        if is_plain:
+            known["tags"] = frozenset[str]().union(*(each.tags for each in path[depth:]))
+            if not any(each.tools for each in path[depth:]):  # a rule may add scopes to one tool
+                known["scopes"] = frozenset[str]().union(*(each.scopes for each in path[depth:]))
+            known |= {"kind": kind} if kind != "resource" or key is None else {}  # a template may serve a URI
+            known |= {"name": outer_name(path[depth:], kind, key)} if key and kind in NAMED_KINDS else {}
+            if mount.tools and kind == "tool":
+                rules += mount.tools.visible_rules(key and outer_name(path[depth + 1 :], kind, key))
+        yield from ((rule, mount.server, cast(Feature, _UnknownFeature(**known))) for rule in rules if rule)
+
+
+async def _any_hides(questions: list[_Question], ctx: Context) -> bool:
+    for rule, server, feature in questions:
+        try:
+            verdict = rule(context_for(ctx, server), feature)
+            if verdict is not True and not (await verdict if inspect.isawaitable(verdict) else verdict):
+                return True
+        except (_NeedsTheList, Exception):  # a rule that fails is logged when it is applied to the real features
+            continue
+    return False
 
 
 def _is_plain(path: MountPath) -> bool:

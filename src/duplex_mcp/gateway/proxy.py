@@ -51,6 +51,7 @@ FEATURES_KEPT = 256
 # Samples of what a function will return, so that the client can check now that the option suits the target.
 _SAMPLES: dict[str, Any] = {"auth": "token", "headers": {"A": "b"}, "env": {"A": "b"}, "principal": Principal("user")}
 _METHODS = {"tool": TOOLS_CALL, "prompt": PROMPTS_GET, "resource": RESOURCES_READ, "template": RESOURCES_READ}
+_CHECKED_PARAMS = frozenset({"name", "arguments", "uri", "ref", "argument", "context", "_meta"})
 _TOOL_OPTIONS = MappingProxyType({"task": "manual"})
 
 
@@ -384,6 +385,11 @@ class _ProxiedFeature(Feature):
         if exchange.method == method:
             for name in given:
                 if name not in params and name not in OWN_PARAMS and name != "context":
+                    # Go reads `Name` as `name`, so an upstream could run another tool than the one that was checked.
+                    if name.casefold() in _CHECKED_PARAMS - {name}:
+                        raise MCPError(
+                            INVALID_PARAMS, f"{name!r} is not a field of {method}: write {name.casefold()!r}"
+                        )
                     params[name] = given[name]
         meta = end_to_end(given.get("_meta") or {})
         request = UpstreamRequest(method, params, meta, exchange.progress_token is not None, self._source.task_support)

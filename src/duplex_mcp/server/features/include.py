@@ -260,6 +260,8 @@ class MountedFeature(Feature):
 
     def translations(self, start: object, end: object = None) -> list[Translation]:
         """Those between two of the servers that offer it, or from one of them to the original."""
+        if self.translation and not self.inner and self.mount.server is start:  # as in a gateway, on every call
+            return [self.translation]
         levels = dropwhile(lambda level: level.mount.server is not start, (self, *self.levels))
         between = takewhile(lambda level: level.mount.server is not end, levels)
         return [level.translation for level in between if level.translation]

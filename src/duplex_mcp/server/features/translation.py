@@ -6,11 +6,12 @@ import unicodedata
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from duplex_mcp.protocol.errors import MCPError, ToolError
+from duplex_mcp.protocol.errors import MCPError, MissingCapabilityError, ToolError
 from duplex_mcp.protocol.headers import ANNOTATION
 from duplex_mcp.protocol.jsonrpc import JSONObject, copy_json
 from duplex_mcp.protocol.validation import MAX_PROBLEMS
 from duplex_mcp.server.context import Context, context_for
+from duplex_mcp_types.error_codes import URL_ELICITATION_REQUIRED_ERROR
 
 MASK = "***"
 MAX_SUBSCHEMAS = 10_000
@@ -101,18 +102,18 @@ class Translation:
         names = {self._tool: tool, **self._names}
         in_names = _name_pattern(names)
         secrets = sorted({form for each in self.fixed_texts for form in _quoted(each)}, key=len, reverse=True)
-        in_secrets = "|".join(_whole_if_short(each) for each in secrets)
+        in_secrets = _secret_pattern(secrets)
 
         def reword(value: Any) -> Any:
             if isinstance(value, dict):
-                kept = {key: each for key, each in value.items() if key not in self._values}
+                kept = {key: each for key, each in value.items() if (key, each) not in self._values.items()}
                 return {self._names.get(key, key): reword(each) for key, each in kept.items()}
             if isinstance(value, list):
                 return [reword(each) for each in value]
             if not isinstance(value, str):
                 return value
             if secrets:  # pydantic quotes the start and the end of all the arguments, which may cut a value short
-                value = re.sub(in_secrets, MASK, _PYDANTIC_INPUT.sub(MASK, value))
+                value = in_secrets.sub(lambda found: found["link"] or MASK, _PYDANTIC_INPUT.sub(MASK, value))
             return in_names.sub(lambda found: names.get(found[0], found[0]), value)
 
         return reword(failure)
@@ -132,6 +133,8 @@ async def translated(
     try:
         result = await (translated(rest, tool, ctx, run) if rest else run(ctx))
     except MCPError as error:
+        if isinstance(error, MissingCapabilityError) or error.code == URL_ELICITATION_REQUIRED_ERROR:
+            raise  # the client acts on its data, which is the protocol's
         error.message, error.data = first.reworded([error.message, error.to_wire().get("data")], tool)
         error.args = (error.message,)
         raise
@@ -164,7 +167,9 @@ _LEADS_TO_A_NAME = ("tool", "argument", "parameter", "field", "property", "key",
 
 def _name_pattern(names: Mapping[str, str]) -> re.Pattern[str]:
     """Finds the old names. One that is an ordinary word, such as `query`, counts only where it is used as a name."""
-    options = [rf"(?<![\w-]){re.escape(new)}(?![\w-])" for new in names.values() if new not in names]
+    # Links and the new names are matched only so that nothing inside them is.
+    options = [r"https?://\S+"]
+    options += [rf"(?<![\w-]){re.escape(new)}(?![\w-])" for new in names.values() if new not in names]
     for old in names:
         name = re.escape(old)
         if not (old.isalpha() and old.islower()):
@@ -193,9 +198,10 @@ def _quoted(text: str) -> set[str]:
     return {text, repr(text)[1:-1], json.dumps(text)[1:-1], json.dumps(text, ensure_ascii=False)[1:-1]}
 
 
-def _whole_if_short(secret: str) -> str:
-    """A short value may be part of ordinary words."""
-    return re.escape(secret) if len(secret) >= 8 else rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])"
+def _secret_pattern(secrets: Sequence[str]) -> re.Pattern[str]:
+    """A short value counts only as a whole word. The host of a link, such as one to sign in, is left as it is."""
+    options = [re.escape(each) if len(each) >= 8 else rf"(?<![^\W_]){re.escape(each)}(?![^\W_])" for each in secrets]
+    return re.compile("|".join([*options, r"(?P<link>https?://[\w.:-]+(?=/))"]))
 
 
 # The schema
