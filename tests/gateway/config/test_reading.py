@@ -81,6 +81,13 @@ MISTAKES = [
     ("limits: {rate_limit: -5}\n" + DB, "limits.rate_limit must be a positive number"),
     (USERS + f"metrics: {{token: {SECRET}}}\n" + DB, "metrics.token: it is also the token of 'ann'"),
     ("audit: none/audit.jsonl\n" + DB, "audit.jsonl must be a file in a folder that exists"),
+    # A guard at the wrong level
+    (USERS + "mcpServers: {db: {command: db}, allow: [data]}", "mcpServers.allow: this key is at the wrong level"),
+    ("mcpServers: {db: {command: db}, tools: {wipe: {confirm: true}}}", "mcpServers.tools: this key is at the wrong"),
+    (USERS + db("env: {A: b, allow: data}"), "mcpServers.db.env.allow: this key is at the wrong level"),
+    (USERS + db("tools: {allow: [data]}"), "mcpServers.db.tools.allow: this key is at the wrong level"),
+    (db("tools: {wipe: {}, confirm: true}"), "mcpServers.db.tools.confirm: this key is at the wrong level"),
+    (db("auth: {users: {}}"), "mcpServers.db.auth.users: this key is at the wrong level"),
     # Users
     ("auth:\n" + DB, "auth: it has no value"),
     ("auth: {}\n" + DB, "auth: nobody could enter"),
@@ -135,6 +142,7 @@ HOSTS = {
     ".zed/settings.json": {"search": {"regex": True}, "audio": {}, "log": {"a": "b"}, "context_servers": {"db": ENTRY}},
     "opencode.json": {"mode": {}, "mcp": {"db": {"type": "local", "command": ["db"], "timeout": 5000}}},
     "other.json": {"author": "A", "mcpServers": {"db": ENTRY | {"baseUrl": "", "idleTimeout": 1, "auth": "oauth"}}},
+    "named.json": {"mcpServers": {"db": ENTRY, "tools": ENTRY, "audit": ENTRY}},
     "snippet.json": {"db": ENTRY, "search": ENTRY, "auth": ENTRY},
     "config.toml": '[mcp_servers.db]\ncommand = "db"\n[mcp_servers.db.tools.a]\napproval_mode = "auto"\nenabled = true',
 }
@@ -287,7 +295,7 @@ mcpServers:
       drop_*: {{enabled: false}}
   wiki: {{url: "https://example.com/{SECRET}", login: true}}
   closed: {{command: a, allow: []}}
-  old: {{command: a, disabled: true}}
+  old: {{command: a, disabled: yes}}
 """
     )
     done = cli_here("gateway", write(text), "--check")

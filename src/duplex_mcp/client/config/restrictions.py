@@ -379,11 +379,11 @@ def _sanitized(name: str) -> str:
 
 
 def _is_true(value: object) -> bool:
-    return str(value).lower() in ("true", "1")
+    return str(value).lower() in ("true", "1", "yes", "on")
 
 
 def _is_false(value: object) -> bool:
-    return str(value).lower() in ("false", "0")
+    return str(value).lower() in ("false", "0", "no", "off")
 
 
 def _is_on(value: object) -> bool:

@@ -29,7 +29,7 @@ HOST_ENTRY_KEYS = frozenset(_HOST_ENTRY_KEYS.split())
 HOST_TOOL_KEYS = frozenset({"approval_mode", "output_token_limit", "disabled"})
 
 # If one of these were ignored for being at the wrong level, the gateway would serve without that guard.
-_GUARDS = ("allow", "audit", "confirm", "groups", "jwt", "lock", "login", "users")
+GUARDS = ("allow", "audit", "confirm", "groups", "jwt", "lock", "login", "users")
 _LONGER_FORMS = re.compile(r"(audit|lock|confirm)(log|file|path|ation)s?|allow(ed)?(users|groups)?")
 
 
@@ -52,7 +52,7 @@ def is_misspelt(key: str, own: Collection[str], of_hosts: Collection[str], *, is
         return False
     if key in of_hosts:
         return is_strict and plain in map(_plain, own)
-    if is_strict or plain in _GUARDS or _LONGER_FORMS.fullmatch(plain):
+    if is_strict or plain in GUARDS or _LONGER_FORMS.fullmatch(plain):
         return True
     return any(_is_slip(plain, _plain(each)) for each in own)
 

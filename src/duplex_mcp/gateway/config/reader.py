@@ -3,34 +3,31 @@
 import hashlib
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
-from decimal import Decimal
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from duplex_mcp.client.config.entries import ServerConfig
 from duplex_mcp.client.config.files import ConfigError, Repeat, find_mapping, read_document
-from duplex_mcp.client.config.formats import OTHER
 from duplex_mcp.client.config.reader import HostFile
 from duplex_mcp.client.config.variables import Syntax, Variables
 from duplex_mcp.client.transports.stdio import child_environment
-from duplex_mcp.gateway.config import keys, models
+from duplex_mcp.gateway.config import models
+from duplex_mcp.gateway.config.layout import Layout, check_spelling, place_of
 from duplex_mcp.gateway.config.values import Entry, GatewayConfig, Source
 from duplex_mcp.gateway.login.options import UpstreamLogin
 from duplex_mcp.limits import Limits
 from duplex_mcp.net import is_loopback
 from duplex_mcp.protocol.names import MAX_PREFIX_LENGTH, valid_names
 from duplex_mcp.server.runtime.sealing import checked_keys
-from duplex_mcp_types.json_data import parse_float
 
 if TYPE_CHECKING:
     from duplex_mcp.contract import Contract
 
-S = TypeVar("S", bound=models.Section)
 
 OWNER_TOKEN = "DUPLEX_MCP_TOKEN"
 SERVED_ABOVE = "DUPLEX_MCP_GATEWAY_CONFIGS"  # tells a child which files the gateways above it serve
@@ -38,9 +35,6 @@ SERVED_ABOVE = "DUPLEX_MCP_GATEWAY_CONFIGS"  # tells a child which files the gat
 _SYNTAX = Syntax(braced=True, editor=True, files=True)
 _RULE_KEYS = tuple(models.Entry.model_fields)
 _LIMITS = {each.name for each in fields(Limits)}
-_SHARED_KEYS = {"auth", "name", "timeout", "tools"}  # hosts have these too, so they mark no file as ours
-_UNION_MEMBER = re.compile(r"bool|int|float|literal\[.*")  # what pydantic adds to an error's place
-_HOST_MILLISECONDS = 1000  # most hosts' `timeout` is in milliseconds, and Cline's in seconds
 _SECRET_LENGTH = 16  # a shorter one may be part of a variable by chance
 
 
@@ -71,180 +65,18 @@ def read_gateway_file(
     document = read_document(path, repeats=repeats)
     file = HostFile(path, document)
     try:
-        layout = _Layout(path, find_mapping(document), file, repeats, settings or {})
+        layout = Layout(path, find_mapping(document), file, repeats, settings or {})
         reader = _Reader(path, file, layout, defaults or {}, port, os.pathsep.join([*above, str(path)]))
         return reader.read(to_lock)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
 
 
-# Which keys are whose
-
-
-@dataclass(slots=True)
-class _Split:
-    """One entry, as the gateway's keys and the host's."""
-
-    place: str
-    model: type[models.Entry]
-    own: dict[str, Any]
-    host: object
-
-    @property
-    def marks_file(self) -> bool:
-        in_rules = {key for rule in find_mapping(self.own, "tools").values() for key in find_mapping(rule)}
-        return bool(self.own.keys() - _SHARED_KEYS or in_rules - {"enabled"})
-
-
-class _Layout:
-    """The gateway's keys in a document, validated. Raises ConfigError for a mistake in one, or a misspelling of one."""
-
-    def __init__(
-        self,
-        path: Path,
-        document: Mapping[str, object],
-        file: HostFile,
-        repeats: list[Repeat],
-        added: Mapping[str, object],
-    ) -> None:
-        # An editor's general settings have hundreds of keys, such as Zed's own `search` and `log`.
-        is_general = file.host is not OTHER and bool(file.host.section or "mcp" not in path.name)
-        top = {} if "" in file.sections else document
-        own = {key: top[key] for key in models.Settings.model_fields if key in top}
-        if is_general:
-            own = {
-                key: each for key, each in own.items() if not (key in ("search", "log") and isinstance(each, Mapping))
-            }
-        self.splits = {
-            name: _split(f"{section}.{name}".lstrip("."), entry, file)
-            for section, entries in file.sections.items()
-            for name, entry in entries.items()
-        }
-        self.is_ours = bool(own) or any(split.marks_file for split in self.splits.values())
-        """Whether it has a key that only the gateway has. If not, it is a plain host's file."""
-
-        self._check_repeats(document, file, repeats)
-        if self.is_ours or not is_general:
-            known = [*models.Settings.model_fields, *(["mcpServers"] if self.is_ours else [])]
-            others = [key for key in top if key not in (*known, "mcpServers")]
-            _check_spelling("", others, known, keys.HOST_FILE_KEYS, is_strict=self.is_ours and not is_general)
-        own |= {key: value for key, value in added.items() if own.get(key, False) is False}
-        self.settings = _validated(models.Settings, own, "")
-        self.entries = {name: self._entry(split) for name, split in self.splits.items()}
-
-    def _entry(self, split: _Split) -> models.Entry:
-        is_server, own = split.model is models.ProxyEntry, split.own
-        of_hosts = models.OTHER_KEYS[models.ServerEntry if is_server else split.model]
-        known = (models.ServerEntry if is_server and self.is_ours else split.model).model_fields
-        others = [key for key in find_mapping(split.host) if key not in known and key != "inherit_env"]
-        _check_spelling(split.place, others, known, of_hosts, is_strict=self.is_ours)
-        for pattern, rule in find_mapping(split.host, "tools").items():
-            others = [key for key in find_mapping(rule) if key not in models.Tool.model_fields]
-            place = f"{split.place}.tools.{pattern}"
-            _check_spelling(place, others, models.Tool.model_fields, keys.HOST_TOOL_KEYS, is_strict=self.is_ours)
-        if not self.is_ours:
-            timeout = own.get("timeout")
-            is_seconds = isinstance(timeout, int | Decimal) and timeout is not True and 0 < timeout < _HOST_MILLISECONDS
-            own = {key: each for key, each in own.items() if key != "name" and (key != "timeout" or is_seconds)}
-        entry = _validated(split.model, own, split.place)
-        if entry.confirm is not None and "confirm" in entry.tools.get("*", models.Tool()).model_fields_set:
-            raise ConfigError(f'{split.place}.confirm: the rule for "*" has `confirm` too. Keep one of the two')
-        return entry
-
-    def _check_repeats(self, document: Mapping[str, object], file: HostFile, repeats: list[Repeat]) -> None:
-        """Hosts let the last of two equal keys win. Here the first might have held a guard."""
-        guards = {"allow", "arguments", "confirm", "login"}
-        for holder, key, lost in repeats:
-            had_guard = any(not guards.isdisjoint(each) for _, each in _objects_in(lost, ""))
-            if not keys.is_note(key) and (self.is_ours or had_guard):
-                place = next((place for place, each in _objects_in(document, "") if each is holder), "")
-                raise ConfigError(f"{_join(place, key)}: this key is there twice")
-        for name, split in self.splits.items():
-            holders = [entries[name] for entries in file.sections.values() if name in entries]
-            if len(holders) > 1 and (self.is_ours or not guards.isdisjoint(find_mapping(holders[0]))):
-                raise ConfigError(f"{split.place}: another section has an entry of this name too")
-
-
-def _split(place: str, entry: object, file: HostFile) -> _Split:
-    if not isinstance(entry, Mapping):
-        return _Split(place, models.ProxyEntry, {}, entry)
-    model = (
-        models.OpenAPIEntry if "openapi" in entry else models.SkillsEntry if "skills" in entry else models.ProxyEntry
-    )
-    own = {key: each for key, each in entry.items() if key in model.model_fields}
-    host = {key: each for key, each in entry.items() if key not in own}
-    if model is not models.ProxyEntry:
-        return _Split(place, model, own, host)
-    own = {key: each for key, each in own.items() if each is not None or key not in _SHARED_KEYS}
-    if not isinstance(own.get("auth"), str) or own["auth"] in ("", "none", "oauth", "chatgpt"):
-        own.pop("auth", None)  # a host's settings for its own login
-    if isinstance(tools := own.pop("tools", None), Mapping):
-        own["tools"], host["tools"] = {}, {}
-        for pattern, rule in tools.items():
-            if isinstance(rule, bool | list) or (file.host.section and _own_of(rule).keys() == {"enabled"}):
-                host["tools"][pattern] = rule
-            elif not isinstance(rule, Mapping):
-                own["tools"][pattern] = rule  # which is refused
-            else:
-                host["tools"][pattern] = {key: each for key, each in rule.items() if key not in _own_of(rule)}
-                own["tools"] |= {pattern: _own_of(rule)} if _own_of(rule) else {}
-    elif tools is not None:
-        host["tools"] = tools
-    return _Split(place, model, own, host)
-
-
-def _own_of(rule: object) -> dict[str, object]:
-    return {key: each for key, each in find_mapping(rule).items() if key in models.Tool.model_fields}
-
-
-def _check_spelling(
-    place: str, others: Collection[str], own: Collection[str], of_hosts: Collection[str], *, is_strict: bool
-) -> None:
-    for key in others:
-        if keys.is_misspelt(key, own, of_hosts, is_strict=is_strict):
-            shown, problem = keys.unknown_key(key, own)
-            raise ConfigError(f"{_join(place, shown)}: {problem}")
-
-
-def _objects_in(value: object, place: str) -> Iterator[tuple[str, Mapping[str, object]]]:
-    if isinstance(value, Mapping):
-        yield place, value
-        for key, each in value.items():
-            yield from _objects_in(each, _join(place, key))
-
-
-def _join(*parts: object) -> str:
-    return ".".join(filter(None, map(str, parts)))
-
-
-def _validated(model: type[S], data: object, place: str) -> S:
-    try:
-        return model.model_validate(_with_floats(data))
-    except ValidationError as error:
-        first = error.errors()[0]
-        steps = [each for each in first["loc"] if not _UNION_MEMBER.fullmatch(str(each))]
-        key = first.get("ctx", {}).get("key", "")
-        problem = "it must be an object" if first["type"] in ("model_type", "dict_type") else first["msg"]
-        problem = problem.removeprefix("Value error, ").replace("Field required", "this key is needed")
-        raise ConfigError(f"{_join(place, *steps, key)}: {problem.replace('Input should', 'it must')}") from None
-
-
-def _with_floats(value: object) -> object:
-    if isinstance(value, Mapping):
-        return {key: _with_floats(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return list(map(_with_floats, value))
-    return parse_float(str(value)) if isinstance(value, Decimal) else value
-
-
-# Their values
-
-
 @dataclass(slots=True)
 class _Reader:
     path: Path
     file: HostFile
-    layout: _Layout
+    layout: Layout
     defaults: Mapping[str, Any]
     port: int | None
     served: str
@@ -298,7 +130,7 @@ class _Reader:
             checked_keys(settings.secret_keys)
         except ValueError as error:
             raise ConfigError(f"secret_keys: {error}") from None
-        _check_spelling("limits", settings.limits.keys() - _LIMITS, _LIMITS, (), is_strict=True)
+        check_spelling("limits", settings.limits.keys() - _LIMITS, _LIMITS, (), is_strict=True)
         try:
             Limits(**dict[str, Any](settings.limits))
         except ValueError as error:
@@ -469,7 +301,7 @@ def _expanded(value: Any, place: str, variables: Variables) -> Any:
         given = {key: getattr(value, key) for key in value.model_fields_set}
         return value.model_copy(update=_expanded(given, place, variables))
     if isinstance(value, Mapping):
-        return {key: _expanded(each, _join(place, key), variables) for key, each in value.items()}
+        return {key: _expanded(each, place_of(place, key), variables) for key, each in value.items()}
     if isinstance(value, list):
         return [_expanded(each, place, variables) for each in value]
     if not isinstance(value, str):
