@@ -2,8 +2,10 @@
 
 import json
 import shlex
+from pathlib import Path
 
 import aiohttp
+import click
 import jwt as pyjwt
 import pytest
 
@@ -193,10 +195,14 @@ async def test_a_stored_key_stands_in_for_secret_keys_but_not_for_two_machines(w
         server = source.build(source.read()).server
         state_of(server).use_backend(redis.url)
         async with server.running():
-            pass
+            return await state_of(server).backend.get("gateway-key:1")
 
-    await start()
-    await start()
+    # A key, and its record as the first release that had one wrote it.
+    folder = Path(click.get_app_dir("duplex-mcp"))
+    folder.mkdir(parents=True)
+    (folder / "gateway-key").touch(mode=0o600)
+    (folder / "gateway-key").write_text("a-key-of-sixteen-bytes\n")
+    assert await start() == await start() == b"cbd347ecd70ed7a6a9611f2c5ecd13d6925d708e903a649affd076a94fe0d3bc"
     for name in ("HOME", "XDG_CONFIG_HOME", "APPDATA"):
         monkeypatch.setenv(name, str(path.with_name("another machine")))
     with pytest.raises(MCPError, match="give the file `secret_keys`"):
