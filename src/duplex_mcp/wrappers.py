@@ -15,7 +15,7 @@ from duplex_mcp.server.features.base import (
     Suggestions,
     with_defaults,
 )
-from duplex_mcp.server.features.catalog import Catalog, allows_alias
+from duplex_mcp.server.features.catalog import Catalog
 from duplex_mcp.server.features.include import (
     NAMED_KINDS,
     Action,
@@ -23,8 +23,8 @@ from duplex_mcp.server.features.include import (
     MountedPage,
     Reference,
     Search,
-    outer_name,
 )
+from duplex_mcp.server.features.paths import allows_alias, outer_name
 from duplex_mcp.server.runtime.handlers import complete
 from duplex_mcp.server.runtime.invocation import WRAPS_SERVER, invoke
 from duplex_mcp.server.server import Server, state_of

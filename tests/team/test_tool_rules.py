@@ -20,6 +20,8 @@ from duplex_mcp import (
     ToolError,
     ToolRule,
 )
+from duplex_mcp.extensions.apps import App
+from duplex_mcp.extensions.search import ToolSearch
 from duplex_mcp.gateway import Proxy
 from tests.support.calls import first_text, refusal, text
 from tests.support.serving import serving
@@ -148,6 +150,26 @@ async def test_included_middleware_sees_its_own_arguments_and_keeps_its_other_al
         refused = await text(client, "crm_ask", question="drop")
         assert refused == "The argument 'question' may not drop anything of ***"
         assert await text(client, "crm_pass_on", tool="query", arguments={"sql": "q"}) == f"q {KEY} False"
+
+
+async def test_a_page_reaches_no_tool_by_its_old_name_or_past_its_rule():
+    rules = {**RULES, "relay": {"arguments": {"tool": {"value": "delete_all"}}}}
+    server = company(Proxy(crm(app=App("ui://crm/page", "<p>Ask</p>"))), rules)
+    capabilities = {"extensions": {"io.modelcontextprotocol/ui": {"mimeTypes": ["text/html;profile=mcp-app"]}}}
+    async with Client(server, capabilities=capabilities) as page:
+        assert await text(page, "relay", arguments={}) == "deleted"
+        assert (await page.call_tool("relay", {"tool": "query", "arguments": {}})).is_error
+        for name in ("query", "delete_all"):
+            assert "Unknown tool" in (await refusal(page.call_tool(name, {"question": "q"}))).message
+
+
+async def test_a_search_finds_and_calls_tools_as_they_are_changed(caplog):
+    server = company(Proxy(crm()), {**RULES, "absent": {}}, extensions=[ToolSearch(embeddings=False)])
+    async with Client(server) as client:
+        found = await client.call_tool("search_tools", {"query": "ask query delete all"})
+        assert {tool["name"] for tool in found.structured_content["tools"]} <= {"crm_ask", "crm_relay"}
+        assert await text(client, "call_tool", name="crm_ask", arguments={"question": "q"}) == f"q {KEY} False"
+    assert "The rule 'absent' matches no tool" in caplog.text
 
 
 async def test_rules_nest():
@@ -309,6 +331,7 @@ SCHEMAS = {
         "$defs": {"Tenant": TENANT, "Sql": SQL},
     },
     "ref to a property": {**PLAIN, "properties": {**PLAIN["properties"], "also": {"$ref": "#/properties/sql"}}},
+    "titles": {**PLAIN, "properties": {"tenant": TENANT, "sql": {**SQL, "title": "Sql"}}},
     "oneOf": {"oneOf": [PLAIN, {"properties": {"tenant": {"const": "other"}, "sql": SQL}}]},
     "open": {**PLAIN, "additionalProperties": True, "examples": [{"tenant": KEY, "sql": "q"}]},
     "closed": {**PLAIN, "additionalProperties": False, "dependentRequired": {"sql": ["tenant"]}, "minProperties": 2},
@@ -319,7 +342,7 @@ SCHEMAS = {
 async def test_any_shape_of_schema(shape):
     async with Client(company(Echo(SCHEMAS[shape]), ECHO_RULES)) as client:
         schema = (await listed(client))["crm_echo"]["inputSchema"]
-        assert not re.search(f'tenant|{KEY}|"sql"', json.dumps(schema))
+        assert not re.search(f'tenant|{KEY}|"sql"|"title"', json.dumps(schema))
         validator = Draft202012Validator(schema)
         assert validator.is_valid({"question": "q"} | ({"also": "a"} if "property" in shape else {}))
         assert not validator.is_valid({"question": 1})

@@ -24,9 +24,9 @@ from duplex_mcp.server.features.include import (
     MountingServer,
     MountPath,
     Reference,
-    outer_name,
     seen_through,
 )
+from duplex_mcp.server.features.paths import outer_name
 from duplex_mcp.server.runtime.services import Services
 from duplex_mcp.server.status import STATUS_METHOD
 from duplex_mcp.telemetry.tally import Sample

@@ -14,10 +14,9 @@ from duplex_mcp.extensions.audit.file import MAX_WAITING, LineFile
 from duplex_mcp.extensions.audit.redaction import (
     MAX_SECRETS,
     MIN_SECRET_LENGTH,
+    SchemaPlace,
     credentials_of,
-    redacted,
     redacted_text,
-    secrets_in,
 )
 from duplex_mcp.protocol import errors
 from duplex_mcp.protocol.errors import MCPError
@@ -198,7 +197,8 @@ class _Recorder:
             return
         try:
             arguments, schema = load(encoded), call.feature.entry.get("inputSchema", {})
-            found = {*secrets_in(arguments, schema, schema), *self._inner_secrets.get(call, ())}
+            place = SchemaPlace([schema], schema)
+            found = {*place.secrets_in(arguments), *self._inner_secrets.get(call, ())}
             for translation in call.feature.translations(call.feature.mount.server):
                 found.update(translation.fixed_texts)
             if call.outer:  # a program's text, say, holds the arguments of the calls that it makes
@@ -207,7 +207,7 @@ class _Recorder:
                 each for each in (*found, *credentials_of(call.exchange.caller)) if len(each) >= MIN_SECRET_LENGTH
             ]
             if len(secrets) <= MAX_SECRETS:
-                line["arguments"] = redacted(arguments, schema, schema, sorted(secrets, key=len, reverse=True))
+                line["arguments"] = place.redacted(arguments, sorted(secrets, key=len, reverse=True))
         except (MCPError, AttributeError, TypeError, RecursionError):  # an upstream's schema may be invalid
             pass
         if "arguments" not in line:

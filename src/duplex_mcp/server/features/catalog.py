@@ -49,13 +49,12 @@ from duplex_mcp.server.features.include import (
     check_again,
     check_guard,
     exact_function,
-    inner_name,
-    outer_name,
     renamed,
     seen_through,
 )
 from duplex_mcp.server.features.listing import KeptTools, Listing, WholeListing, WholePage
 from duplex_mcp.server.features.middleware import through_middleware
+from duplex_mcp.server.features.paths import allows_alias, check_rules, inner_name, outer_name, rules_for
 from duplex_mcp.server.features.registry import DecoratedFunctions, Registry
 from duplex_mcp.server.features.tool_list import WholeResult
 from duplex_mcp.server.features.translation import translated
@@ -65,7 +64,6 @@ from duplex_mcp.server.runtime.parsing import validated
 from duplex_mcp_types.matrix import METHODS
 
 if TYPE_CHECKING:
-    from duplex_mcp.server.features.tool_rules import ToolRules
     from duplex_mcp_types import wire
 
 PAGES_KEPT = 64
@@ -208,7 +206,7 @@ class Catalog(Source):
         if feature.withheld:
             search.hidden += (feature,)
             return None
-        if not lookup.found and any(rules.needs_definition(name) for rules, name in _rules_for(path, reference.key)):
+        if not lookup.found and any(rules.needs_definition(name) for rules, name in rules_for(path, reference.key)):
             return None
         if isinstance(search, Lookup) or not (translations := feature.translations(ctx._owner, self)):
             return await enter(ctx)
@@ -531,7 +529,7 @@ class Catalog(Source):
         for path in self.paths():
             for kind in KINDS if is_ready(path[-1].source) else ():
                 for key in path[-1].source.keys(kind):
-                    if kind != "tool" or _check_rules(path, key):
+                    if kind != "tool" or check_rules(path, key):
                         claim(kind, _outer_key(path, kind, key), path[-1])
         for catalog in self.tree:
             for method in catalog.decorated.registries["method"].keys():  # noqa: SIM118 (it iterates over values)
@@ -614,30 +612,6 @@ def _leaf_of(mount: Mount) -> Provider:
 
 def _outer_key(path: MountPath, kind: FeatureKind, key: str) -> str:
     return outer_name(path, kind, key) if kind in NAMED_KINDS else normal_uri(key)
-
-
-def _rules_for(path: MountPath, tool: str) -> Iterator[tuple[ToolRules, str]]:
-    """Each mount's rules, from the innermost out, with the name by which they know a tool of the last source."""
-    for mount in reversed(path):
-        if mount.tools:
-            yield mount.tools, tool
-        tool = mount.outer_name("tool", tool)
-
-
-def allows_alias(path: MountPath, asked: str, chosen: str) -> bool:
-    """Whether middleware at the end of the path may serve one tool's name with another tool."""
-    both = zip(_rules_for(path, asked), _rules_for(path, chosen), strict=True)
-    return all(rules.allows_alias(first, second) for (rules, first), (_, second) in both)
-
-
-def _check_rules(path: MountPath, tool: str) -> bool:
-    """Whether a tool is enabled. Raises ValueError if it is, and a rule gives its name to another."""
-    for rules, name in _rules_for(path, tool):
-        if not rules.is_enabled(name):
-            return False
-        if problem := rules.clash(name):
-            raise ValueError(problem)
-    return True
 
 
 def _clash(noun: str, key: str, first: Mount, second: Mount) -> ValueError:

@@ -383,32 +383,6 @@ def seen_through(path: MountPath, feature: Feature) -> MountedFeature:
     return view
 
 
-def outer_name(path: MountPath, kind: str, name: str) -> str:
-    """What the server at the start of the path calls a feature of the source at its end."""
-    for mount in reversed(path):
-        name = mount.outer_name(kind, name)
-    return name
-
-
-def inner_name(path: MountPath, kind: str, name: str) -> str | None:
-    """The reverse of `outer_name`. None if no feature of that source can have the name."""
-    found: str | None = name
-    for mount in path:
-        found = found and mount.inner_name(kind, found)
-    return found
-
-
-def as_called(path: MountPath, tool: str, arguments: JSONObject, *, with_fixed: bool = False) -> tuple[str, JSONObject]:
-    """A call of a tool of the source at the end of the path, as a caller of the server at its start would make it."""
-    for mount in reversed(path):
-        if mount.tools:
-            changes = mount.tools.argument_changes(tool)
-            given = {name: value for name, value in arguments.items() if with_fixed or name not in changes.values}
-            arguments = changes.outward(given)
-        tool = mount.outer_name("tool", tool)
-    return tool, arguments
-
-
 def exact_function(mounts: Iterable[Mount], reference: Reference) -> MountedFeature | None:
     """The decorated function with exactly this name, URI or template, in any of these mounts."""
     found = (each for mount in mounts for each in mount.candidates(reference, Match.EXACT, (), False))

@@ -22,7 +22,7 @@ from duplex_mcp.protocol.validation import describe_problems
 from duplex_mcp.protocol.values import to_json_data
 from duplex_mcp.server.features.base import Visible
 from duplex_mcp.server.features.options import checked_rule, name_set
-from duplex_mcp.server.features.translation import ArgumentChanges, Translation
+from duplex_mcp.server.features.translation import ArgumentChanges, Translation, untitled
 
 logger = logging.getLogger("duplex_mcp.tools")
 
@@ -307,7 +307,11 @@ class ToolRules:
                 self._report(f"The tool {name!r:.200} of {self._label} is withheld: {error}")
                 return changed._replace(withheld="rule")
             changed.entry["inputSchema"] = translation.schema
-            changed = changed._replace(translation=translation)
+            entry = changed.entry
+            if self.new_name(name) != name:
+                schemas = entry.keys() & {"inputSchema", "outputSchema"}
+                entry = untitled(entry, name) | {key: untitled(entry[key], name) for key in schemas}
+            changed = changed._replace(entry=entry, translation=translation)
         return self._locked(changed)
 
     def _translation(self, entry: JSONObject, matches: list[_Match]) -> Translation:

@@ -154,6 +154,14 @@ def _reworded_result(result: JSONObject, translation: Translation, tool: str) ->
     return {**result, **data, "content": content}
 
 
+def untitled(definition: Any, old_name: str) -> Any:
+    """A definition without a title that was made from its old name, as pydantic's and other SDKs' are."""
+    title = _folded(str(definition.get("title"))) if isinstance(definition, dict) else ""
+    if title not in [_folded(old_name) + ending for ending in ("", "arguments", "output")]:
+        return definition
+    return {key: value for key, value in definition.items() if key != "title"}
+
+
 def _folded(name: str) -> str:
     """Go reads JSON keys in any case, and many libraries take `tenantId` for `tenant_id`."""
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name).casefold())) or name
@@ -288,7 +296,12 @@ class _SchemaRewriter:
                 for name, text in changes.descriptions.items()
                 if name in properties
             }
-            schema["properties"] = self._outward(properties | described)
+            schema["properties"] = self._outward(
+                {
+                    name: untitled(each, name) if name in changes.names else each
+                    for name, each in (properties | described).items()
+                }
+            )
         if "required" in schema:
             schema["required"] = self._renamed(required)
         if isinstance(schema.get("default"), dict):

@@ -6,7 +6,8 @@ import time
 from duplex_mcp.protocol.errors import MissingCapabilityError, ToolError
 from duplex_mcp.protocol.jsonrpc import JSONObject, dump
 from duplex_mcp.server.context import Context
-from duplex_mcp.server.features.include import MountedFeature, as_called
+from duplex_mcp.server.features.include import MountedFeature
+from duplex_mcp.server.features.paths import as_called
 from duplex_mcp.server.forms import Form
 
 MAX_SHOWN = 1_000_000

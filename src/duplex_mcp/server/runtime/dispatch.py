@@ -36,13 +36,11 @@ from duplex_mcp.server.features.include import (
     MountedFeature,
     MountPath,
     Reference,
-    as_called,
-    inner_name,
-    outer_name,
     renamed,
     seen_through,
 )
 from duplex_mcp.server.features.middleware import run_layer
+from duplex_mcp.server.features.paths import as_called, inner_name, outer_name
 from duplex_mcp.server.features.tool_list import WHOLE_LIST
 from duplex_mcp.server.runtime.admission import NO_CHARGE, REQUEST_BYTES, Charge
 from duplex_mcp.server.runtime.call import AccessCheck, Call, CheckAborted, inner_call
