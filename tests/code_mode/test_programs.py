@@ -71,6 +71,8 @@ async def test_right_programs_run(era):
             ("add = await add(a=1)\ntype = len = str = 5\nawait get_row(id=add)", {"id": 2, "name": "row 2"}),
             ("try:\n    await fail()\nexcept RuntimeError as e:\n    x = str(e)\nx", "fail failed: out of stock"),
             ("from __future__ import annotations\n1", 1),
+            ("list(map(str, filter(None, [0, 1]))), format(1, '02')", [["1"], "01"]),
+            ("import asyncio\ntask = asyncio.create_task(add(a=1))\nawait asyncio.wait([task])\nawait task", 2),
             # The checker cannot prove these right.
             ("row = {'id': 1, 'name': 'a'}\nawait save(rows=[row]) + await add(a=row['id'])", 3),
             ("row = await get_row(id=1)\nawait save(rows=(row,), more=row, state='OPEN'.lower())", 1),

@@ -15,7 +15,8 @@ from tests.support.serving import CLI, free_port
 class Worker:
     """One port, and the process that serves it now."""
 
-    def __init__(self, database, ledger, **environment):
+    def __init__(self, database, ledger, app="tests/durable/app.py", **environment):
+        self._app = app
         self._environment = {**os.environ, "DATABASE": database, "LEDGER": str(ledger), **environment}
         self._port = free_port()
         self.url = f"http://127.0.0.1:{self._port}/mcp"
@@ -29,7 +30,7 @@ class Worker:
         await self.stop()
 
     async def start(self):
-        command = [*CLI, "run", "tests/durable/app.py", "--port", str(self._port)]
+        command = [*CLI, "run", self._app, "--port", str(self._port)]
         self.process = subprocess.Popen(command, cwd=ROOT, env=self._environment, stdout=subprocess.DEVNULL)
         request = b"GET /mcp HTTP/1.0\r\n\r\n"
         async with asyncio.timeout(90):

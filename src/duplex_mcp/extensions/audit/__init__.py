@@ -140,9 +140,10 @@ class _Recorder:
 
     def _ended(self, call: Call, started: float, arguments: bytes | None, outcome: Outcome) -> None:
         is_paused = call.outermost.is_paused and outcome is None
-        if is_paused and (call.outer or call.first_began):
+        # A program's calls have a channel of their own, and are not made again in the next round.
+        if is_paused and (type(call.channel) is InnerChannel if call.outer else call.first_began):
             return
-        if type(call.channel) is InnerChannel and call.channel.is_effect and not call.has_run:
+        if isinstance(call.channel, InnerChannel) and call.channel.is_effect and not call.has_run:
             return  # an earlier round ran it, and its result came from the journal
         event, name, reason = ("paused", "waiting", None) if is_paused else _classified(call, outcome)
         seconds = time.time() - call.first_began if call.first_began else time.perf_counter() - started

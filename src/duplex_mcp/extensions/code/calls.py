@@ -4,7 +4,6 @@ In a durable program each call's outcome is an effect in the journal. So is each
 which says after a crash whether that call may run again.
 """
 
-import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -40,11 +39,12 @@ _HEADINGS = {
     "completed": "These calls completed, so do not repeat them:",
     "failed": "These calls failed:",
     "running": "These calls had not finished, and are cancelled. They may have had an effect:",
+    "queued": "These calls did not start:",
 }
 
 
 def report(calls: Sequence[ToolCall]) -> str:
-    """What became of each call that began. The more there are, the less is shown of each."""
+    """What became of each call. The more there are, the less is shown of each."""
     width = min(max(REPORT_LENGTH // (2 * len(calls) or 1), MIN_PART_LENGTH), MAX_PART_LENGTH)
 
     def line(call: ToolCall) -> str:
@@ -106,17 +106,13 @@ class ToolChannel(InnerChannel):
         if self._program.is_durable:  # two calls that ask the same must not share an answer
             key = key or "question"
         self._questions += 1
-        is_cancelled = False
         try:
             if self._questions == 1:
                 await self._note("asking")
             return await self._ask(method, params, key, timeout)
-        except asyncio.CancelledError:
-            is_cancelled = True
-            raise
         finally:
             self._questions -= 1
-            if not self._questions and not is_cancelled:
+            if not self._questions and not self._outer.outermost.over:
                 await self._note("running")
 
     async def _ask(self, method: str, params: JSONObject, key: str | None, timeout: float) -> JSONObject:
@@ -131,7 +127,8 @@ class ToolChannel(InnerChannel):
     async def run_once(self, run: Callable[[], Awaitable[JSONObject]], definition: JSONObject) -> JSONObject:
         """Run a tool that was written to run once. It may ask, since a durable program stays alive meanwhile."""
         journal, result = self._outer.channel, dict[str, Any]()
-        if not journal.has_effect(self.name):
+        self.is_effect = journal.has_effect(self.name)
+        if not self.is_effect:
             await self._begin(definition.get("annotations") or {})
             try:
                 result = await run()

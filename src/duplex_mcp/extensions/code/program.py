@@ -11,11 +11,12 @@ import os
 import re
 import textwrap
 import time
+from collections import Counter
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from pydantic_monty import (
     AsyncFunctionSnapshot,
@@ -55,6 +56,8 @@ MAX_PRINTED_LENGTH = 50_000
 MAX_ERROR_LENGTH = 4000
 MAX_RANDOM_BYTES = 4096
 
+_Work: TypeAlias = Callable[[], Coroutine[Any, Any, ExternalSettledResult]]
+
 _PROGRAM_FILE = "<python-input-1>"  # the prelude is the first input
 _CLOCKS = ("time.time", "datetime.now", "date.today")
 
@@ -75,11 +78,13 @@ class Program:
         self.is_durable = durable and self._call.channel.runs_again
         self._functions: JSONObject = {}
         self._calls: list[ToolCall] = []
-        self._queued: dict[int, Callable[[], Coroutine[Any, Any, ExternalSettledResult]]] = {}
+        self._queued: dict[int, _Work] = {}
         self._tasks: dict[int, asyncio.Task[ExternalSettledResult]] = {}
         self._slots = asyncio.Semaphore(CALLS_AT_ONCE)
         self._argument_bytes = 0
-        self._steps = 0
+        self._counts = Counter[str]()
+        self._numbers: dict[int, int] = {}
+        """The journal's number for each of the sandbox's futures."""
         self._awaited_at: SourceRange | None = None
         self._printed: list[str] = []
         self._printed_length = 0
@@ -99,10 +104,10 @@ class Program:
         except asyncio.CancelledError:
             await self._tell_of_cancellation()
             raise
-        except (MontyError, MCPError, ToolError) as error:
+        except Exception as error:
             return tool_failure("\n\n".join(filter(None, [self._describe(error), self.report(), *self._notes()])))
         text = value if isinstance(value, str) else write_json(value).decode()
-        unfinished = report([call for call in self._calls if call.state == "running"])
+        unfinished = report([call for call in self._calls if call.state in ("queued", "running")])
         notes = list(filter(None, [unfinished, *self._notes()]))
         structured = {"result": value, "notes": notes} if notes else {"result": value}
         return {"content": list(map(text_block, [text, *notes])), "structuredContent": structured}
@@ -168,12 +173,11 @@ class Program:
         run = Run(self._sandboxes, self._caller, self._call.exchange.charge, self._print, most_steps)
         try:
             await run.start(values.prelude(self._functions, limits), self._source)
-            while not isinstance(run.step, MontyComplete):
-                self._steps += 1
-                if self._steps > most_steps:
-                    raise ToolError(f"The program was stopped, having waited or read the time {most_steps} times")
+            for _ in range(most_steps):
+                if isinstance(run.step, MontyComplete):
+                    return values.from_program(run.step.output, "The result", "program_output_bytes", limits)
                 await self._advance(run)
-            return values.from_program(run.step.output, "The result", "program_output_bytes", limits)
+            raise ToolError(f"The program was stopped, having waited or read the time {most_steps} times")
         except ValueError as error:
             raise ToolError(str(error)) from None
         finally:
@@ -211,7 +215,11 @@ class Program:
         self._count_arguments(size)
         text = ", ".join(f"{name}={_brief(value)}" for name, value in given.items())
         self._calls.append(call := ToolCall(len(self._calls) + 1, function, shortened(text)))
-        self._queued[step.call_id] = partial(self._call_tool, call, arguments, size)
+        return self._queue(step, partial(self._call_tool, call, arguments, size))
+
+    def _queue(self, step: AsyncFunctionSnapshot, work: _Work) -> ExternalResult:
+        number = self._numbers[step.call_id] = len(self._numbers) + 1
+        self._queued[number] = work
         return {"future": ...}
 
     def _count_arguments(self, size: int) -> None:
@@ -264,23 +272,25 @@ class Program:
         call.outcome = _brief(outcome["error"] if "error" in outcome else outcome["value"])
         call.was_restarted = "restarted" in outcome
 
-    async def _next_results(self, awaited: list[int]) -> dict[int, ExternalSettledResult]:
+    async def _next_results(self, futures: list[int]) -> dict[int, ExternalSettledResult]:
         """Start what is queued, and wait for some of what the program awaits."""
-        while self._queued:
-            id = next(iter(self._queued))
-            self._tasks[id] = asyncio.create_task(self._queued.pop(id)())
-            self._tasks[id].add_done_callback(lambda _: self._changed.set())
-        key, is_choice = f"step {self._steps}", len(awaited) > 1
-        ids = await self._recorded(key) if is_choice and self._is_recorded(key) else None
-        if not self._tasks.keys() >= {*awaited, *(ids or ())}:
-            raise _diverged()
-        if ids is None:
-            await self._wait_until(lambda: any(self._tasks[id].done() for id in awaited))
-            ids = [id for id in awaited if self._tasks[id].done()]
-            if is_choice:
-                await self._recorded(key, ids)
-        await self._wait_until(lambda: all(self._tasks[id].done() for id in ids))
-        return {id: self._tasks.pop(id).result() for id in ids}
+        tasks, awaited = self._tasks, {self._numbers[future]: future for future in futures}
+        for number, work in self._queued.items():
+            tasks[number] = asyncio.create_task(work())
+            tasks[number].add_done_callback(lambda _: self._changed.set())
+        self._queued.clear()
+        key = self._next_key("wait") if len(awaited) > 1 else None  # only a choice needs recording
+        if key and self._is_recorded(key):
+            ready = await self._recorded(key)
+            if not awaited.keys() >= set(ready):
+                raise _diverged()
+            await self._wait_until(lambda: all(tasks[number].done() for number in ready))
+        else:
+            await self._wait_until(lambda: any(tasks[number].done() for number in awaited))
+            ready = sorted(number for number in awaited if tasks[number].done())
+            if key:
+                await self._recorded(key, ready)
+        return {awaited[number]: tasks.pop(number).result() for number in ready}
 
     async def _wait_until(self, is_done: Callable[[], bool]) -> None:
         self._waits_for = is_done
@@ -291,21 +301,20 @@ class Program:
 
     async def _answer_os(self, run: Run, step: AsyncFunctionSnapshot) -> ExternalResult | None:
         """A program may read the time, sleep and draw random numbers. With None, it is refused what it asks for."""
-        name, key = step.function_name, f"step {self._steps}"
-        argument = step.args[0] if step.args else None
+        name, argument = step.function_name, step.args[0] if step.args else None
         if name in _CLOCKS:
-            now = await run.wait_for(self._recorded(key, time.time()))
+            now = await run.wait_for(self._recorded(self._next_key("time"), time.time()))
             moment = datetime.fromtimestamp(now, UTC)
             if name == "datetime.now":
                 return {"return_value": moment.astimezone(argument) if argument else moment.replace(tzinfo=None)}
             return {"return_value": now if name == "time.time" else moment.date()}
         if name == "os.urandom" and isinstance(argument, int) and 0 <= argument <= MAX_RANDOM_BYTES:
-            return {"return_value": bytes.fromhex(await run.wait_for(self._recorded(key, os.urandom(argument).hex())))}
+            drawn = await run.wait_for(self._recorded(self._next_key("random"), os.urandom(argument).hex()))
+            return {"return_value": bytes.fromhex(drawn)}
         if name == "time.sleep":
-            return await run.wait_for(self._sleep(key, argument))
+            return await run.wait_for(self._sleep(self._next_key("sleep"), argument))
         if name == "asyncio.sleep":
-            self._queued[step.call_id] = partial(self._sleep, key, argument)
-            return {"future": ...}
+            return self._queue(step, partial(self._sleep, self._next_key("sleep"), argument))
         return None
 
     async def _sleep(self, key: str, seconds: Any) -> ExternalSettledResult:
@@ -333,6 +342,10 @@ class Program:
 
     # The journal
 
+    def _next_key(self, kind: str) -> str:
+        self._counts[kind] += 1
+        return f"{kind} {self._counts[kind]}"
+
     def _is_recorded(self, key: str) -> bool:
         return self.is_durable and self._call.channel.has_effect(key)
 
@@ -342,6 +355,8 @@ class Program:
 
     def is_idle(self) -> bool:
         """Whether it can do nothing more without an answer."""
+        if self._deadline is None:  # it has ended, and was part of a larger call
+            return True
         asking = sum(bool(call.questions) for call in self._calls)
         running = sum(not task.done() for task in self._tasks.values())
         return running <= asking and self._waits_for is not None and not self._waits_for()
@@ -361,7 +376,7 @@ class Program:
 
     async def _tell_of_cancellation(self) -> None:
         """A request that its client has cancelled gets no response, so then the report is only a log message."""
-        if text := self.report():
+        if not self._call.outermost.is_paused and (text := self.report()):
             self._call.outermost.add_to_ending(text)
             with suppress(MCPError, TimeoutError):
                 async with asyncio.timeout(1):
@@ -386,7 +401,7 @@ class Program:
             return [self._source.encode().count(b"\n", 0, position.start) + 1]
         return numbers
 
-    def _describe(self, error: MontyError | MCPError | ToolError) -> str:
+    def _describe(self, error: Exception) -> str:
         limits = self._limits
         if isinstance(error, MontyCrashedError) and error.timed_out:
             return f"The program was stopped at the server's limit program_cpu ({limits.program_cpu:g} s)"
@@ -403,7 +418,10 @@ class Program:
         if isinstance(error, MontyError):
             logger.error("The sandbox of a program failed: %.2000s", error)
             return "The program was lost, since its sandbox crashed. Other programs are not affected."
-        return error.message if isinstance(error, MCPError) else str(error)
+        if isinstance(error, MCPError | ToolError):
+            return str(error)
+        logger.error("A program could not be run", exc_info=error)
+        return "The program was stopped by an internal error. The server's log has the cause."
 
 
 def _normalized(code: str) -> str:

@@ -18,6 +18,11 @@ MAX_LINE_LENGTH = 300
 _FINDING = re.compile(r"^[^:\n]*:(\d+):(\d+): (error|warning)\[([a-z-]+)\] (.*)$", re.MULTILINE)
 _MISMATCH = re.compile(r"Expected `(.*)`, found `(.*)`$|with declared type `(.*)` on .*: value of type `(.*)`$")
 _FUNCTION = re.compile(rf"`{NAMESPACE}\.(\w+)`")
+# The sandbox has these, though its checker does not know them.
+_RUNS_UNDECLARED = re.compile(
+    r"^Name `(map|filter|format|[gs]etattr|hasattr|issubclass|(Import|ModuleNotFound|UnboundLocal|Unicode..code)Error)`"
+    r"|^Module `asyncio` has no member `(create_task|wait|Task|ALL_COMPLETED|FIRST_COMPLETED|FIRST_EXCEPTION)`"
+)
 _SAME_KIND = {"tuple": "list", "LiteralString": "str", "defaultdict": "dict", "Counter": "dict"}
 _ADVICE = {
     "unused-awaitable": "Write `await` before the call.",
@@ -48,6 +53,8 @@ def _may_be_right(finding: Finding, line: str, code: str, stubs: Stubs) -> bool:
     _, column, rule, message = finding
     before, rest = line[: column - 1], line[column - 1 :]
     if line.startswith("from __future__ import"):  # the stubs come before it
+        return True
+    if _RUNS_UNDECLARED.search(message):
         return True
     if rule == "invalid-argument-type":
         if rest.startswith("**"):  # the checker tries the dict's values for every parameter

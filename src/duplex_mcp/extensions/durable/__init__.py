@@ -11,10 +11,10 @@ from typing import Any
 
 from duplex_mcp.extension_types import durable
 from duplex_mcp.extensions.durable.calls import DurableCalls
+from duplex_mcp.extensions.durable.channel import RoundChannel
 from duplex_mcp.extensions.durable.logins import LoginWatch
 from duplex_mcp.extensions.durable.origin import refuse_secrets
 from duplex_mcp.extensions.durable.record import DEFAULT_URL, checked_url
-from duplex_mcp.extensions.durable.rounds import RoundChannel
 from duplex_mcp.extensions.tasks import task_routes
 from duplex_mcp.protocol.errors import ToolError
 from duplex_mcp.protocol.jsonrpc import JSONObject, Response

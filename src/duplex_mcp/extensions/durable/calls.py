@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, cast
 from duplex_mcp.backends.base import WorkerMessage
 from duplex_mcp.extension_types.durable import HANDLE_PREFIX, META_HANDLE, UNKNOWN_HANDLE, new_handle
 from duplex_mcp.extensions.durable import sessions
+from duplex_mcp.extensions.durable.channel import RETRY_SECONDS
 from duplex_mcp.extensions.durable.origin import StoredCaller, exchange_for, outcome_of, own_params, stored_request
 from duplex_mcp.extensions.durable.record import StoredCall, call_id_in, key_missing
-from duplex_mcp.extensions.durable.rounds import RETRY_SECONDS, Rounds
+from duplex_mcp.extensions.durable.rounds import Rounds
 from duplex_mcp.extensions.tasks import TaskState, failure, has_extension, require_extension, task_view, unknown_task
 from duplex_mcp.limits import Limits
 from duplex_mcp.protocol.errors import FORBIDDEN, INVALID_PARAMS, UNAVAILABLE, MCPError
@@ -267,6 +268,8 @@ class DurableCalls(TasksHandlers):
         while answers := {key: answers[key] for key in stored.open_questions(time.time()) if key in answers}:
             if stored.is_running:  # only to store an answer to another question, so not for long
                 stored = await self._settled_soon(stored)
+            elif later := await self.rounds.suspensions.hand_over(stored, answers, caller):
+                stored = later
             elif started := await self.rounds.start_next(stored, answers, caller):
                 return started
             else:

@@ -9,7 +9,7 @@ from typing import Any
 
 from duplex_mcp.backends.base import SessionRecord
 from duplex_mcp.limits import Limits
-from duplex_mcp.protocol.errors import CALL_LOST, REQUEST_TIMEOUT, UNAVAILABLE, MCPError, ToolError
+from duplex_mcp.protocol.errors import CALL_LOST, FORBIDDEN, REQUEST_TIMEOUT, UNAVAILABLE, MCPError, ToolError
 from duplex_mcp.protocol.jsonrpc import JSONObject, dump, load
 from duplex_mcp.protocol.principal import Principal
 from duplex_mcp.server.caller import Caller, missing_scopes
@@ -163,11 +163,12 @@ def _claim_snapshots(
 def outcome_of(ending: JSONObject) -> JSONObject | MCPError:
     if ending.get("cancelled") == "login":
         return login_ended()
+    report = f"\n\n{ending['report']}" if "report" in ending else ""
     if "cancelled" in ending:
-        return MCPError(CALL_LOST, f"The call was cancelled by the {ending['cancelled']}")
+        return MCPError(CALL_LOST, f"The call was cancelled by the {ending['cancelled']}{report}")
     if "error" in ending:
         code, message, data = (ending["error"].get(name) for name in ("code", "message", "data"))
         if isinstance(data, dict):  # the call has run, so a client must not take its error for a refusal
             data = {name: value for name, value in data.items() if name != "retryable"}
-        return MCPError(CALL_LOST if code == UNAVAILABLE else code, message, data)
+        return MCPError(CALL_LOST if code == UNAVAILABLE else code, message + report * (code != FORBIDDEN), data)
     return dict(ending["result"])

@@ -144,6 +144,10 @@ class StoredCall:
     """One of `result`, `error` and `cancelled`."""
     cancelled_by: str | None = None
     """Who has asked for it to be cancelled: "client", "operator" or "login"."""
+    holder: str | None = None
+    """The worker in which its body waits for the next round, if it stays alive."""
+    report: str = ""
+    """What such a body says that it has done."""
     is_outline: bool = False
     """Whether some of it is sealed with a key that its reader lacks."""
 
@@ -166,6 +170,7 @@ class StoredCall:
         self.effects = [*self.effects, *end.get("effects", ())]
         self.inner_requests = [*self.inner_requests, *end.get("inner_requests", ())]
         self.questions = self.questions | end.get("questions", {})
+        self.holder, self.report = end.get("holder"), end.get("report", self.report)
 
     @property
     def handle(self) -> str:
@@ -184,9 +189,10 @@ class StoredCall:
     @property
     def ending(self) -> JSONObject | None:
         """The outcome. A waiting call counts as cancelled at once, and so does one whose round only records that."""
-        if self.outcome is None and self.cancelled_by and (not self.is_running or self._unanswered(self.started)):
-            return {"cancelled": self.cancelled_by}
-        return self.outcome
+        ending = self.outcome
+        if ending is None and self.cancelled_by and (not self.is_running or self._unanswered(self.started)):
+            ending = {"cancelled": self.cancelled_by}
+        return {**ending, "report": self.report} if ending and self.report else ending
 
     def open_questions(self, at: float) -> dict[str, JSONObject]:
         """Those that may still be answered. The body runs only when there are none."""

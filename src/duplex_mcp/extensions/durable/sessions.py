@@ -109,10 +109,10 @@ class SharedSessions:
         """Send the new questions or the response. This runs again if the worker dies before the end is stored."""
         backend, exchange, key = self._backend, self.exchange_of(stored), f"durable-asked:{stored.id}"
         asked = await ask(stored, exchange, load(await backend.get(key) or b"[]"))
-        if stored.outcome is None:
+        if stored.outcome is None or stored.ending is None:
             await backend.put(key, dump(asked), ttl=_time_left(stored))
             return
-        await exchange.respond(None if stored.outcome == {"cancelled": "client"} else outcome_of(stored.outcome))
+        await exchange.respond(None if stored.outcome == {"cancelled": "client"} else outcome_of(stored.ending))
         with suppress(MCPError):
             await self._change(stored, lambda calls: {id: each for id, each in calls.items() if id != stored.id})
             await backend.delete(key)

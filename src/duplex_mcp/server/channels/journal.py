@@ -100,8 +100,8 @@ class JournalChannel(ClientChannel):
             self._asked_again.set()
         return id
 
-    async def _ask(self, id: str, method: str, params: JSONObject, timeout: float) -> JSONObject:
-        """Wait for an answer that never comes in this round, since the body is cancelled when the round ends."""
+    async def _ask(self, id: str, method: str, params: JSONObject, timeout: float) -> None:
+        """Wait until the journal has an answer. Most bodies never see that, being cancelled when the round ends."""
         self._check_running()
         request = self._inputs.add(id, method, params, timeout)
         self._closer = self._closer or self._services.spawner.spawn(self._close_round())
@@ -110,7 +110,6 @@ class JournalChannel(ClientChannel):
         finally:
             if not self._is_stopped:
                 self._inputs.discard(id, request)
-        raise call_ended()
 
     @property
     def _is_running(self) -> bool:

@@ -62,10 +62,10 @@ class ReplayChannel(JournalChannel):
             self._keys[id] = client_key
         if key:  # without a key, a question that has changed counts as a new one
             self._named[id] = text_of(id, params)
-        if id in self._answers:
-            answer: JSONObject = copy_json(self._answers[id])
-            return answer
-        return await self._ask(id, method, params, timeout)
+        if id not in self._answers:
+            await self._ask(id, method, params, timeout)
+        answer: JSONObject = copy_json(self._answers[id])
+        return answer
 
     def _key_for_client(self, method: str, params: JSONObject, key: str | None) -> str:
         """The key in `inputRequests`."""

@@ -300,6 +300,12 @@ class Calls:
         self.detached.add(call)
         self._uncount(call)
 
+    def move(self, call: Call, *, background: bool) -> None:
+        """Change whether a shutdown waits for a running call."""
+        (self.foreground if background else self.background).discard(call)
+        (self.background if background else self.foreground).add(call)
+        self.changed.set()
+
     def _uncount(self, call: Call) -> None:
         if quota := self._counted_in.pop(call, None):
             quota.give_back(call.exchange.charge.key)
