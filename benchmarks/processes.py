@@ -46,9 +46,11 @@ class Service:
     port: int
 
     def cpu_seconds(self) -> float:
-        """User and system time, with its workers'. A process's own clock is finer than the ticks of /proc."""
+        """User and system time, with its children's, ended or not. A process's clock is finer than /proc's ticks."""
         family = [self.process, *self.process.children(recursive=True)]
-        return sum(time.clock_gettime(~member.pid << 3 | 2) for member in family)  # clock_getcpuclockid(pid)
+        running = sum(time.clock_gettime(~member.pid << 3 | 2) for member in family)  # clock_getcpuclockid(pid)
+        times = self.process.cpu_times()
+        return running + times.children_user + times.children_system
 
     def resident_bytes(self) -> int:
         return self.process.memory_info().rss

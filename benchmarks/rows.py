@@ -8,6 +8,7 @@ from benchmarks.answers import tool_names
 from benchmarks.caller import SESSION, STATELESS, Caller
 from benchmarks.measures.backends import lone_session_call, session_call, throughput
 from benchmarks.measures.clients import client_cpu
+from benchmarks.measures.code import program_cpu
 from benchmarks.measures.durable import DATABASES, bare_workflow_cpu, durable_call_cpu, waiting_calls
 from benchmarks.measures.gateways import command_cpu, gateway_cpu, ruled_gateway_cpu, server_and_client_cpu
 from benchmarks.measures.openapi import FILES as OPENAPI_SERVERS
@@ -135,6 +136,9 @@ def _rows() -> Iterator[Row]:
 
     trials = {f"{tools:,} tools": partial(search_cpu, OURS, tools) for tools in (1241, 12_000)}
     yield Row(name="many-search", title="Server CPU per search", trials=trials)
+
+    trials = {name: partial(program_cpu, name) for name in (OURS, "fastmcp")}
+    yield Row(name="code", title="CPU per program of ten calls among 1,241 tools", trials=trials)
 
     trials = {f"{streams:,} streams": partial(broadcast_cpu, streams) for streams in (1000, 10_000)}
     yield Row(name="broadcast", title="Server CPU per delivery of a broadcast", trials=trials)

@@ -39,6 +39,12 @@ def _download() -> None:
     DOCUMENT.write_bytes(content)
 
 
+def github_document() -> Path:
+    if not DOCUMENT.exists():
+        _download()
+    return DOCUMENT
+
+
 async def _request(process: asyncio.subprocess.Process, method: str, params: dict) -> dict:
     process.stdin.write(json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}).encode() + b"\n")
     line = bytearray()
@@ -51,9 +57,7 @@ async def _request(process: asyncio.subprocess.Process, method: str, params: dic
 
 @asynccontextmanager
 async def first_list(contender: str) -> AsyncIterator[Sampler]:
-    if not DOCUMENT.exists():
-        _download()
-    paths = msgspec.json.decode(DOCUMENT.read_bytes())["paths"]
+    paths = msgspec.json.decode(github_document().read_bytes())["paths"]
     operations = sum("operationId" in operation for item in paths.values() for operation in item.values())
 
     async def sample(_: float) -> Figures:

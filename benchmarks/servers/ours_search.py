@@ -12,6 +12,9 @@ class Listed(Feature):
     def __init__(self, entry):
         self.name, self.entry = entry["name"], entry
 
+    async def invoke(self, ctx, arguments):
+        return {"content": [{"type": "text", "text": f"{self.name} {arguments['id']};"}]}
+
 
 class Catalogue(Provider):
     kinds = ("tool",)

@@ -85,8 +85,8 @@ async def test_right_programs_run(era):
             ("import random, time, asyncio\ntime.sleep(0)\nawait asyncio.sleep(0.06)\n0 <= random.random() < 1", True),
         ]:
             assert await value(client, code) == expected, code
-        clocks = "import datetime as d, time\nnow = d.datetime.now\n"
-        clocks += "[time.time(), now(d.timezone.utc).timestamp(), now().timestamp()]"
+        clocks = "import time\nfrom datetime import datetime, timezone\n"
+        clocks += "[time.time(), datetime.now(timezone.utc).timestamp(), datetime.now().timestamp()]"
         assert all(abs(each - time.time()) < 60 for each in await value(client, clocks))
         assert await value(client, "import datetime\nstr(datetime.date.today())") >= "2026"
 

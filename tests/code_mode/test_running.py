@@ -1,6 +1,7 @@
 """Questions, failures and limits."""
 
 import asyncio
+import time
 
 import psutil
 import pytest
@@ -194,3 +195,22 @@ async def test_a_crash_of_the_sandbox_costs_one_call():
         kill_sandboxes()  # the idle ones
         await asyncio.sleep(0.05)
         assert await value(client, "await charge(amount=1)") == 1
+
+
+async def test_calls_keep_to_the_rate_limit_and_their_progress_only_grows():
+    server, progress = coding(rate_limit=2, rate_burst=2), []
+
+    @server.tool
+    async def work(ctx: Context) -> float:
+        await ctx.progress(1, total=1)
+        return time.monotonic()
+
+    async with serving(server) as url, wire(f"{url}/mcp", STATELESS) as client:
+        params = {"name": "run_code", "arguments": {"code": "[await work() for _ in range(3)]"}}
+        times = (await client.request("tools/call", params))["result"]["structuredContent"]["result"]
+    assert times[-1] - times[0] > 0.9
+    server = coding()
+    server.tool(work)
+    async with Client(server) as client:
+        await call(client, "[await work() for _ in range(3)]", on_progress=progress.append)
+    assert [each.progress for each in progress] == [1, 2, 3]

@@ -24,6 +24,8 @@ LINE_LENGTH = 120
 TEXT_WIDTH = 104
 MAX_NAME_LENGTH = 80
 
+_PLAIN_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_.-]*").fullmatch
+
 IMPORTS = [
     {"typing": ["TYPE_CHECKING", "Any", "Literal", "NotRequired", "TypeAlias", "Union"]},
     {"typing_extensions": ["TypeAliasType", "TypedDict"]},
@@ -60,6 +62,8 @@ class NameScope:
 
 
 def identifier(text: str, fallback: str) -> str:
+    if _PLAIN_NAME(text):  # as nearly all are, which matters for thousands of tools
+        return text[:MAX_NAME_LENGTH].replace("-", "_").replace(".", "_")
     text = unicodedata.normalize("NFKC", text)[:MAX_NAME_LENGTH]  # as Python does, or two names could become one
     name = "".join(char if char.isalnum() and f"_{char}".isidentifier() else "_" for char in text).lstrip("_")
     return unicodedata.normalize("NFKC", name if name.isidentifier() else f"{fallback}_{name}".rstrip("_"))

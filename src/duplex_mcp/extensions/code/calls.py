@@ -13,6 +13,7 @@ from duplex_mcp.protocol.errors import ToolError
 from duplex_mcp.protocol.jsonrpc import JSONObject
 from duplex_mcp.server.channels.base import ClientChannel
 from duplex_mcp.server.runtime.call import Call, InnerChannel
+from duplex_mcp_types.method_names import NOTIFICATIONS_PROGRESS
 
 REPORT_LENGTH = 20_000
 MIN_PART_LENGTH = 30
@@ -81,6 +82,8 @@ class CallingProgram(Protocol):
     """The program that makes the calls."""
 
     is_durable: bool
+    progress: float | None
+    """The last that the client was told."""
 
     def count_questions(self, call: ToolCall, change: int) -> None: ...
 
@@ -101,6 +104,14 @@ class ToolChannel(InnerChannel):
         self._questions = 0
         self._keeps_state = False
         call.inner_channel = outer.inner_channel
+
+    async def notify(self, method: str, params: JSONObject) -> None:
+        """Each tool counts its progress from the start, and that of one request must only grow."""
+        if method == NOTIFICATIONS_PROGRESS and not self._is_nested:
+            if (last := self._program.progress) is not None and params["progress"] <= last:
+                params = {name: value for name, value in params.items() if name != "total"} | {"progress": last + 1}
+            self._program.progress = params["progress"]
+        await super().notify(method, params)
 
     async def request(self, method: str, params: JSONObject, *, key: str | None, timeout: float) -> JSONObject:
         if self._program.is_durable:  # two calls that ask the same must not share an answer

@@ -6,11 +6,14 @@ All of it is made from the caller's own list, so a hidden tool affects no name, 
 import builtins
 import difflib
 import re
+import threading
 import unicodedata
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
+
+from cachetools import LRUCache, cached
 
 from duplex_mcp.extensions.apps import audiences_of
 from duplex_mcp.protocol.jsonrpc import JSONObject
@@ -19,7 +22,7 @@ from duplex_mcp.stubs.generator import GLOBALS, INDENT, Definitions, NameScope, 
 from duplex_mcp_types import Tool
 
 MAX_SIGNATURE_LENGTH = 1500
-STUBS_KEPT = 256
+STUB_CHARACTERS_KEPT = 4_000_000
 SIGNATURES_KEPT = 4096
 
 NAMESPACE = "_Tools"
@@ -82,7 +85,7 @@ def _words_in(code: str) -> set[str]:
     return set(re.findall(r"\w+", unicodedata.normalize("NFKC", code)))
 
 
-@lru_cache(STUBS_KEPT)
+@cached(LRUCache(STUB_CHARACTERS_KEPT, lambda stubs: len(stubs.source)), lock=threading.Lock())
 def _stubs(tools: tuple[tuple[str, ListedTool], ...]) -> Stubs:
     definitions = Definitions(_RESERVED | {name for name, _ in tools}, with_descriptions=False)
     signatures = {name: Signature(Tool.from_wire(tool.entry()), definitions) for name, tool in tools}
@@ -104,11 +107,14 @@ def _stubs(tools: tuple[tuple[str, ListedTool], ...]) -> Stubs:
 @lru_cache(SIGNATURES_KEPT)
 def _signature(name: str, listed: ListedTool) -> str:
     """A function and its types, as deep as they fit. What lies deeper is shown as Any."""
-    tool = Tool.from_wire(listed.entry())
-    for depth in (12, 6, 4, 3, 2, 1, 0):
+    tool, fitting = Tool.from_wire(listed.entry()), ""
+    for depth in (0, 1, 2, 3, 4, 6, 12):
         definitions = Definitions(_RESERVED | {name}, with_descriptions=False)
-        stub = Signature(tool, definitions, max_depth=depth).stub(name)
-        text = "\n".join([*(line for block in definitions.blocks() for line in block), stub])
-        if len(text) <= MAX_SIGNATURE_LENGTH:
-            return text
-    return f"{text[:MAX_SIGNATURE_LENGTH].rpartition(', ')[0]}, ...)"
+        signature = Signature(tool, definitions, max_depth=depth)
+        text = "\n".join([*(line for block in definitions.blocks() for line in block), signature.stub(name)])
+        if len(text) > MAX_SIGNATURE_LENGTH:
+            return fitting or f"{text[:MAX_SIGNATURE_LENGTH].rpartition(', ')[0]}, ...)"
+        fitting = text
+        if not signature.warnings:  # nothing was left out
+            break
+    return fitting

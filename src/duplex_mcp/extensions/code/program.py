@@ -43,6 +43,7 @@ from duplex_mcp.server.context import Context, call_of, context_for, services_of
 from duplex_mcp.server.features.catalog import catalog_of
 from duplex_mcp.server.features.results import text_block
 from duplex_mcp.server.features.tool_list import tools_of
+from duplex_mcp.server.runtime.admission import RETRY_AFTER_KEY
 from duplex_mcp.server.runtime.call import CLEAN_UP_SECONDS, Call, InnerChannel
 from duplex_mcp.server.runtime.exchange import tool_failure
 
@@ -76,6 +77,7 @@ class Program:
         """The text that runs, which has a check of its result."""
         self._caller = self._call.exchange.caller.owner or self._call.exchange.charge.key.id
         self.is_durable = durable and self._call.channel.runs_again
+        self.progress: float | None = None
         self._functions: JSONObject = {}
         self._calls: list[ToolCall] = []
         self._queued: dict[int, _Work] = {}
@@ -244,6 +246,7 @@ class Program:
                 self._note_outcome(call, outcome)
             else:
                 async with self._slots:
+                    await self._keep_to_rate_limit()
                     call.state = "running"
                     outcome = await self._outcome_of(call, function, arguments)
                 self._note_outcome(call, outcome)
@@ -254,6 +257,14 @@ class Program:
         if "error" in outcome:
             return {"exception": RuntimeError(f"{call.function} failed: {outcome['error']}")}
         return {"return_value": values.for_program(outcome["value"])}
+
+    async def _keep_to_rate_limit(self) -> None:
+        """A call counts as it would if the client made it."""
+        while True:
+            try:
+                return services_of(self._ctx).calls.check_rate(self._call.exchange.charge.key)
+            except MCPError as refusal:
+                await asyncio.sleep(refusal.data[RETRY_AFTER_KEY])
 
     async def _outcome_of(self, call: ToolCall, function: JSONObject, arguments: JSONObject) -> JSONObject:
         current_tool_call.set(call)

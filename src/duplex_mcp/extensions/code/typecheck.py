@@ -126,7 +126,7 @@ def explain(findings: list[Finding], code: str, functions: Functions, left_out: 
             concerned.append(tool)
         if rule == "unresolved-reference" and (name := re.search("`(.*?)`", message)):
             if functions.tool_named(name[1]) in left_out:
-                advice.append("A program cannot call this tool.")
+                advice.append("A program cannot call this tool: call other tools by their own names.")
             elif similar := functions.similar_to(name[1][:100], left_out):
                 advice.append(f"Tools with similar names: {', '.join(similar)}.")
         elif "`return` statement outside" in message:
