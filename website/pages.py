@@ -34,6 +34,7 @@ MODULES = [
     "duplex_mcp.extensions",
     "duplex_mcp.extensions.apps",
     "duplex_mcp.extensions.search",
+    "duplex_mcp.extensions.code",
     "duplex_mcp.extensions.audit",
     "duplex_mcp.extensions.skills",
     "duplex_mcp.fastapi",
