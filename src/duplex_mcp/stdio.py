@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import BinaryIO
 
+from duplex_mcp import traffic
 from duplex_mcp.limits import MIB, Limits
 from duplex_mcp.server.caller import STDIO_ID
 from duplex_mcp.server.connection import Connection, connect
@@ -111,6 +112,8 @@ class _Output:
         self._writer: asyncio.Task[None] | None = None
 
     async def send(self, message: bytes) -> None:
+        if traffic.observer:
+            traffic.observer.message(traffic.CLIENT, message, is_sent=True)
         self._waiting += message + b"\n"
         self._writer = self._writer or asyncio.create_task(self._write())
         if len(self._waiting) > MIB:
@@ -147,5 +150,9 @@ def _read_lines(
                     part = source.readline(most)
                     tail = (tail + part)[-1000:]
                 if message := (line + tail).strip():
+                    if traffic.observer:
+                        loop.call_soon_threadsafe(
+                            partial(traffic.observer.message, traffic.CLIENT, message, is_sent=False)
+                        )
                     asyncio.run_coroutine_threadsafe(connection.receive(message), loop).result()
         loop.call_soon_threadsafe(on_end)

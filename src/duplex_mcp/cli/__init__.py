@@ -10,6 +10,7 @@ __all__ = ["main"]
 # The module that defines each command.
 _COMMANDS = {
     "run": "run",
+    "dev": "dev",
     "gateway": "gateway",
     "install": "install",
     "inspect": "inspect",

@@ -39,13 +39,7 @@ class _InexactError(ValueError):
 
 def read_arguments(words: Sequence[str], tool: str, schema: JSONObject) -> JSONObject:
     """The arguments that `name=value` words stand for."""
-    texts: dict[str, list[str]] = {}
-    for word in words:
-        name, equals, text = word.partition("=")
-        if not equals:
-            raise failure(f"Arguments are written name=value, not {word!r}")
-        texts.setdefault(name, []).append(text)
-
+    texts = _by_name(words, "Arguments")
     schemas = SchemaReader(schema)
     shape = schemas.shape(schema)
     if not shape.is_open and (unknown := [name for name in texts if name not in shape.properties]):
@@ -63,6 +57,16 @@ def read_arguments(words: Sequence[str], tool: str, schema: JSONObject) -> JSONO
         except ValueError as error:
             raise failure(f"{name} {error}") from None
     return arguments
+
+
+def _by_name(words: Sequence[str], what: str) -> dict[str, list[str]]:
+    texts: dict[str, list[str]] = {}
+    for word in words:
+        name, equals, text = word.partition("=")
+        if not equals:
+            raise failure(f"{what} are written name=value, not {word!r}")
+        texts.setdefault(name, []).append(text)
+    return texts
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
@@ -161,10 +165,57 @@ class _DeclinedError(Exception):
     pass
 
 
-async def put_to_user(terminal: Terminal, asker: str, request: ElicitRequestParams) -> ElicitResult:
+class UnansweredError(Exception):
+    """The answers on the command line do not fit a question."""
+
+
+class GivenAnswers:
+    """The answers on the command line. Each is used once: a name that is repeated answers its questions in turn."""
+
+    def __init__(self, words: Sequence[str], *, accepts: bool) -> None:
+        self.accepts = accepts
+        """Whether to accept a question for which no answer is needed."""
+        self.is_scripted = bool(words) or accepts
+        self._texts = _by_name(words, "Answers")
+
+    def unused(self) -> list[str]:
+        return [name for name, texts in self._texts.items() if texts]
+
+    def take(self, fields: JSONObject) -> JSONObject:
+        """The values for those of a form's fields that have an answer."""
+        values = {}
+        for name, field in fields.items():
+            if self._texts.get(name):
+                text = self._texts[name].pop(0)
+                try:
+                    text.encode()
+                    values[name] = _read(text, field, _choices(field))
+                except ValueError as error:
+                    problem = "is not valid UTF-8" if isinstance(error, UnicodeError) else error
+                    raise UnansweredError(f"The answer {name} {problem}") from None
+        for name in self.unused():  # or the field's default would take the place of a misspelt answer
+            if name not in fields and (close := difflib.get_close_matches(name, fields.keys() - values, 1, 0.8)):
+                raise UnansweredError(f"The question has no field {name!r}. Did you mean {close[0]!r}?")
+        return values
+
+
+async def put_to_user(
+    terminal: Terminal, asker: str, request: ElicitRequestParams, given: GivenAnswers
+) -> ElicitResult:
     terminal.say((f"{asker} asks: ", "cyan"), (request.message, "bold"))
     if isinstance(request, ElicitRequestURLParams):
         terminal.say("  ", (" ".join(request.url.split()), "underline"))
+    else:
+        schema = request.requested_schema.to_wire()
+        answers = given.take(fields := schema["properties"])
+        defaults = {name: field["default"] for name, field in fields.items() if field.get("default") is not None}
+        missing = [name for name in schema.get("required", ()) if name not in defaults | answers]
+        if (answers or given.accepts) and not missing:
+            terminal.say((f"Answered from the command line{': ' if answers else '.'}{', '.join(answers)}", "dim"))
+            return ElicitResult(action="accept", content=defaults | answers)
+        if given.is_scripted and not terminal.can_ask:
+            needed = " ".join(f"--answer {name}=..." for name in missing) or "--yes, or an answer to one of its fields"
+            raise UnansweredError(f"The question was cancelled, as it needs {needed}")
     if not terminal.can_ask:
         terminal.say(("Declined, as there is no terminal to ask on.", "yellow"))
         return ElicitResult(action="decline")
@@ -173,7 +224,7 @@ async def put_to_user(terminal: Terminal, asker: str, request: ElicitRequestPara
             await _visit(terminal, request.url)
             return ElicitResult(action="accept")
         terminal.say((f"Type {DECLINE} to refuse, or press Ctrl+D to cancel.", "dim"))
-        return ElicitResult(action="accept", content=await _fill_in(terminal, request.requested_schema.to_wire()))
+        return ElicitResult(action="accept", content=await _fill_in(terminal, schema, answers))
     except _DeclinedError:
         return ElicitResult(action="decline")
     except EOFError:
@@ -200,14 +251,15 @@ async def _confirm(terminal: Terminal, question: str, *, default: bool) -> None:
         raise _DeclinedError
 
 
-async def _fill_in(terminal: Terminal, schema: JSONObject) -> JSONObject:
+async def _fill_in(terminal: Terminal, schema: JSONObject, given: JSONObject) -> JSONObject:
     if not schema["properties"]:
         await _confirm(terminal, "Accept?", default=False)
     answers = {
         name: await _ask(terminal, field.get("title") or name, field, required=name in schema.get("required", ()))
         for name, field in schema["properties"].items()
+        if name not in given
     }
-    return {name: answer for name, answer in answers.items() if answer is not None}
+    return given | {name: answer for name, answer in answers.items() if answer is not None}
 
 
 async def _ask(terminal: Terminal, label: str, field: JSONObject, *, required: bool) -> Any:

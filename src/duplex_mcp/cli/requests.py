@@ -11,7 +11,7 @@ from typing import Any, TypeVar, get_args
 import click
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-from duplex_mcp.cli.input import put_to_user, read_arguments, suggest
+from duplex_mcp.cli.input import GivenAnswers, UnansweredError, put_to_user, read_arguments, suggest
 from duplex_mcp.cli.target import Target, client_command, tools_of, valid_entries
 from duplex_mcp.cli.terminal import Terminal, exact_bytes, failure, harmless, is_piped, print_exact, print_json
 from duplex_mcp.client import Client
@@ -54,11 +54,15 @@ _OPTIONS = [
         metavar="DIR",
         help="A folder that the server may work in. Repeatable.",
     ),
+    click.option(
+        "--answer", "answers", multiple=True, metavar="NAME=VALUE", help="For a question's field. Repeatable."
+    ),
+    click.option("--yes", is_flag=True, help="Accept each question that needs no answer, such as a confirmation."),
 ]
 
 
 def request_options(command: F) -> F:
-    """Add `as_json`, `log_level` and `roots`."""
+    """Add `as_json`, and the options of `Display`."""
     for option in reversed(_OPTIONS):
         option(command)
     return command
@@ -92,7 +96,9 @@ class _Bar(Progress):
 class Display:
     """The progress, logs and questions of one request, on standard error."""
 
-    def __init__(self, target: Target, label: str) -> None:
+    def __init__(
+        self, target: Target, label: str, *, log_level: str, roots: Sequence[Path], answers: Sequence[str], yes: bool
+    ) -> None:
         self.bar = _Bar(target.terminal)
         self._server = "The server"
         self._target = target
@@ -100,22 +106,32 @@ class Display:
         self._label = label
         self._task = self.bar.add_task(harmless(label), total=None)
         self._asking = asyncio.Lock()
+        self._log_level = LoggingLevel(log_level)
+        self._roots = roots
+        self._answers = GivenAnswers(answers, accepts=yes)
+        self._unanswered: UnansweredError | None = None
 
     @asynccontextmanager
-    async def connect(self, log_level: str, roots: Sequence[Path], *, tasks: bool = False) -> AsyncIterator[Client]:
+    async def connect(self, *, tasks: bool = False) -> AsyncIterator[Client]:
         async with self._target.connect(
             on_elicit=self._elicit,
             url_elicitation=True,
             on_log=self._log,
-            log_level=LoggingLevel(log_level),
-            roots=roots or None,
+            log_level=self._log_level,
+            roots=self._roots or None,
             tasks=tasks,
         ) as client:
             if client.server_info:
                 self._server = client.server_info.name
-            if roots and client.revision in SESSION_REVISIONS:
+            if self._roots and client.revision in SESSION_REVISIONS:
                 await asyncio.sleep(ROOTS_PAUSE)
-            yield client
+            try:
+                yield client
+            finally:
+                if self._unanswered:  # whatever the server made of the cancellation, it is not what was asked for
+                    raise failure(str(self._unanswered))
+        if unused := self._answers.unused():
+            self._terminal.say((f"No question asked for {', '.join(unused)}.", "yellow"))
 
     def progress(self, report: ProgressNotificationParams) -> None:
         amount = f"{report.progress:.12g}/{report.total:.12g}" if report.total else f"{report.progress:.12g}"
@@ -137,7 +153,12 @@ class Display:
     async def _elicit(self, request: ElicitRequestParams) -> ElicitResult:
         async with self._asking:
             self.bar.stop()
-            answer = await put_to_user(self._terminal, self._server, request)
+            answer = ElicitResult(action="cancel")
+            try:
+                if not self._unanswered:
+                    answer = await put_to_user(self._terminal, self._server, request, self._answers)
+            except UnansweredError as error:
+                self._unanswered = error
             self.bar.start()
             return answer
 
@@ -201,22 +222,14 @@ def block_as_text(block: JSONObject) -> str:
 @click.argument("words", metavar="[NAME=VALUE]...", nargs=-1)
 @request_options
 @click.option("--task", is_flag=True, help="Let the server run the call as a task, which shows no logs.")
-async def call(
-    target: Target,
-    tool: str,
-    words: tuple[str, ...],
-    as_json: bool,
-    log_level: str,
-    roots: tuple[Path, ...],
-    task: bool,
-) -> None:
+async def call(target: Target, tool: str, words: tuple[str, ...], as_json: bool, task: bool, **options: Any) -> None:
     """Call a tool, and answer its questions.
 
     Each value is read by the tool's schema. The result goes to standard output, and all else to standard error.
     """
-    display = Display(target, tool)
+    display = Display(target, tool, **options)
     with keeping_refused_result(as_json):
-        async with display.connect(log_level, roots, tasks=task) as client:
+        async with display.connect(tasks=task) as client:
             tools = {tool.name: tool for tool in await tools_of(client)}
             if tool not in tools:
                 raise failure(f"The server has no tool {tool!r}. {suggest(tool, tools)}")
@@ -254,18 +267,16 @@ def _is_shown(structured: object, blocks: list[JSONObject]) -> bool:
 @click.argument("uri")
 @request_options
 @click.option("--output", "-o", type=click.Path(path_type=Path), metavar="FILE", help="Save the exact text or bytes.")
-async def read(
-    target: Target, uri: str, as_json: bool, log_level: str, roots: tuple[Path, ...], output: Path | None
-) -> None:
+async def read(target: Target, uri: str, as_json: bool, output: Path | None, **options: Any) -> None:
     """Read a resource.
 
     A pipe or a file gets its exact text or bytes. On a terminal, binary contents are only described.
     """
     if as_json and output:
         raise click.UsageError("--json cannot go with --output")
-    display = Display(target, uri)
+    display = Display(target, uri, **options)
     with keeping_refused_result(as_json):
-        async with display.connect(log_level, roots) as client:
+        async with display.connect() as client:
             with display.bar:
                 result = await client.read_resource(uri, on_progress=display.progress)
     blocks = [{"type": "resource", "resource": contents.to_wire()} for contents in result.contents]
@@ -290,16 +301,14 @@ def _save(blocks: Sequence[JSONObject], path: Path) -> None:
 @click.argument("name")
 @click.argument("words", metavar="[NAME=VALUE]...", nargs=-1)
 @request_options
-async def prompt(
-    target: Target, name: str, words: tuple[str, ...], as_json: bool, log_level: str, roots: tuple[Path, ...]
-) -> None:
+async def prompt(target: Target, name: str, words: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Get a prompt's messages.
 
     Each value is sent as the text that was typed.
     """
-    display = Display(target, name)
+    display = Display(target, name, **options)
     with keeping_refused_result(as_json):
-        async with display.connect(log_level, roots) as client:
+        async with display.connect() as client:
             is_offered = client.server_capabilities.prompts is not None
             prompts = {each.name: each for each in await valid_entries(client.iter_prompts())} if is_offered else {}
             if name not in prompts:

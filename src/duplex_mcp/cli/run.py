@@ -47,6 +47,7 @@ _OPTIONS = [
     click.option("--log-level", type=click.Choice(LEVELS, case_sensitive=False), help="[default: warning]"),
     click.option("--log-format", type=click.Choice(FORMATS, case_sensitive=False), help="[default: text]"),
     click.option("--access-log/--no-access-log", help="Log each HTTP request."),
+    click.option("--trace", is_flag=True, help="Print each message on standard error, with secrets masked."),
 ]
 _SITE_OPTIONS = [field.name for field in fields(Site) if field.name not in ("source", "logs")]
 
@@ -55,12 +56,12 @@ def serving_command(body: Callable[..., ServerSource]) -> click.Command:
     """Make a command of a function that returns a ServerSource. The command has all of run's options, and serves it."""
 
     @functools.wraps(body)
-    def command(stdio: bool, **options: Any) -> None:
+    def command(stdio: bool, trace: bool, **options: Any) -> None:
         settings = {name: options.pop(name) for name in _SITE_OPTIONS}
         settings |= {name: options.pop(name) for name in ("log_level", "log_format")}
         source = body(**options)
         settings |= {name: value for name, value in source.defaults().items() if not _is_given(name)}
-        logs = LogOptions(level=settings.pop("log_level"), format=settings.pop("log_format"))
+        logs = LogOptions(level=settings.pop("log_level"), format=settings.pop("log_format"), trace=trace)
         site = Site(source=source, logs=logs, **settings)
         logs.begin()
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the server installs its own handler

@@ -302,6 +302,7 @@ _OPTIONS = [
     click.option("--client-cert", **_PEM_FILE, help="A client certificate in PEM, with or without its key."),
     click.option("--client-key", **_PEM_FILE, help="The key of --client-cert, if it is in a file of its own."),
     click.option("--proxy", metavar="URL", help="An HTTP proxy, in place of the one that the environment names."),
+    click.option("--trace", is_flag=True, help="Print each message on standard error, with secrets masked."),
 ]
 
 
@@ -309,9 +310,13 @@ def client_command(body: Callable[..., Coroutine[Any, Any, None]]) -> click.Comm
     """Make a command of `async def body(target, ...)`, in which a server's failure is one line."""
 
     @functools.wraps(body)
-    def command(**options: Any) -> None:
+    def command(trace: bool, **options: Any) -> None:
         options["login_flags"] = LoginFlags(options)
         target = Target(**{option.name: options.pop(option.name) for option in fields(Target) if option.init})
+        if trace:
+            from duplex_mcp.host.trace import start_tracing
+
+            start_tracing(target.terminal.show_styled)
         try:
             asyncio.run(body(target, **options))
         except MCPError as error:

@@ -113,6 +113,10 @@ class Terminal:
         texts = (styled(part) if isinstance(part, str) else styled(*part) for part in parts)
         self.console.print(Text.assemble(*texts), end=end, soft_wrap=True)
 
+    def show_styled(self, line: str) -> None:
+        """A line whose only escapes are the colours that we gave it."""
+        self.console.print(Text.from_ansi(line), soft_wrap=True)
+
     async def ask(self, *prompt: str | tuple[str, str]) -> str:
         """A typed line. Ctrl+D raises EOFError, and a line that did not arrive whole ValueError."""
         self.say(*prompt, end="")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypedDict, TypeVar, Unpa
 
 from pydantic import BaseModel
 
-from duplex_mcp import telemetry
+from duplex_mcp import telemetry, traffic
 from duplex_mcp.client.auth import Auth, BearerToken
 from duplex_mcp.client.callbacks import Callbacks, ClientExtension, Roots, Scope, server_name
 from duplex_mcp.client.connection import DEFAULT_LOG_LEVEL, ClientConnection, negotiate
@@ -336,6 +336,9 @@ class Client(SkillMethods):
             extensions=[*(ClientExtension(name, {}, {}) for name in getattr(auth, "extensions", ())), *extensions],
             capabilities=capabilities,
         )
+        if traffic.observer:
+            given = {"url": target, "authorization": auth, **(headers or {}), **(env or {})}
+            traffic.observer.note_settings((name, each) for name, each in given.items() if isinstance(each, str))
         self._tracing = Tracing(target, send_baggage=send_baggage)
         self._new_rpc = partial(
             RPC,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 
-from duplex_mcp import telemetry
+from duplex_mcp import telemetry, traffic
 from duplex_mcp.client.callbacks import MAX_QUESTIONS, MAX_SERVER_REQUESTS, CallbackError, Callbacks, Scope
 from duplex_mcp.client.parsing import (
     NotUTF8Error,
@@ -95,6 +95,7 @@ class Hooks:
         on_disconnect: DisconnectCallback | None,
     ) -> None:
         self.on_message = on_message
+        self.sees_messages = bool(on_message or traffic.observer)
         self.is_connected = False
         """False until the handshake is over, and from a loss until the server is heard from again."""
         self.is_open = False
@@ -103,7 +104,10 @@ class Hooks:
         self._on_disconnect = on_disconnect
 
     async def message(self, direction: Literal["sent", "received"], data: bytes) -> None:
-        assert self.on_message
+        if traffic.observer:
+            traffic.observer.message(self._upstream.name, data, is_sent=direction == "sent")
+        if not self.on_message:
+            return
         with suppress(MCPError):
             parsed = parse(data)
             items = parsed if type(parsed) is list else [parsed]
@@ -519,7 +523,7 @@ class RPC:
     async def _run(self, call: OutgoingCall) -> JSONObject | MCPError:
         if self._pending.being_cancelled and call.scope:
             await self._cancellations.wait(CANCEL_GRACE)
-        if self.hooks.on_message and not self.ended.done():
+        if self.hooks.sees_messages and not self.ended.done():
             await self.hooks.message("sent", call.encode())
         self.check_open()
         self._pending.add(call)
@@ -541,7 +545,7 @@ class RPC:
 
     async def send(self, data: bytes, *, repeatable: bool = False, headers: Mapping[str, str] | None = None) -> None:
         """Send a message that gets no answer."""
-        if self.hooks.on_message:
+        if self.hooks.sees_messages:
             await self.hooks.message("sent", data)
         await self.transport.send(data, repeatable=repeatable, headers=headers)
 
@@ -575,7 +579,7 @@ class RPC:
     async def receive(self, data: bytes, call: OutgoingCall | None = None) -> None:
         self.hooks.is_connected = True
         await self._pacer.step()
-        if self.hooks.on_message and not self.ended.done():
+        if self.hooks.sees_messages and not self.ended.done():
             await self.hooks.message("received", data)
         not_utf8 = None
         mended: list[bytes] = []

@@ -18,6 +18,7 @@ class LogOptions:
 
     level: str | None = None
     format: str | None = None
+    trace: bool = False
 
     def begin(self) -> None:
         """Set up what comes before the user's code has run, and all that the parent of workers needs."""
@@ -47,8 +48,8 @@ def is_json() -> bool:
     return logging.lastResort is not None and isinstance(logging.lastResort.formatter, JSONFormatter)
 
 
-def notice(text: str) -> None:
+def notice(text: str, *, logger: str = "duplex_mcp.host") -> None:
     """Tell whoever runs the command: in a plain line, or in a record where the log is JSON."""
     if is_json():
-        text = JSONFormatter().format(logging.LogRecord("duplex_mcp.host", logging.INFO, "", 0, text, None, None))
+        text = JSONFormatter().format(logging.LogRecord(logger, logging.INFO, "", 0, text, None, None))
     click.echo(text, err=True)

@@ -5,9 +5,9 @@ import gc
 import os
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -136,11 +136,18 @@ class PythonSource(ServerSource):
         return Namespace(module, self.location)
 
 
-def prepare(servers: "Iterable[Server]", backend: str | None, logs: LogOptions) -> None:
+def prepare(servers: "Collection[Server]", backend: str | None, logs: LogOptions) -> None:
     """Set up logging, and apply `--backend`."""
     from duplex_mcp.server.server import state_of
 
     logs.apply()
+    if logs.trace:
+        from duplex_mcp.host.trace import start_tracing
+
+        tracer = start_tracing()
+        for server in servers:
+            for tool in state_of(server).catalog.functions("tool"):
+                tracer.note_tool(tool.entry)
     for server in servers if backend else ():
         try:
             state_of(server).use_backend(backend)
@@ -188,14 +195,14 @@ class Site:
     source: ServerSource
     host: str
     port: int
-    workers: int
-    backend: str | None
-    reload: bool
-    allowed_origins: tuple[str, ...]
-    root_path: str
-    access_log: bool
-    drain_delay: float
-    logs: LogOptions
+    workers: int = 1
+    backend: str | None = None
+    reload: bool = False
+    allowed_origins: tuple[str, ...] = ()
+    root_path: str = ""
+    access_log: bool = False
+    drain_delay: float = 0
+    logs: LogOptions = field(default_factory=LogOptions)
 
     @property
     def is_supervised(self) -> bool:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from litestar.types import Receive, Scope, Send
 
+from duplex_mcp import traffic
 from duplex_mcp.backends.budget import LARGE_BYTES
 from duplex_mcp.limits import Limits
 from duplex_mcp.protocol import errors, sse
@@ -187,6 +188,9 @@ class HTTPExchange:
                 body = b"".join(chunks)
                 chunks.clear()
                 charge.count_message(body, len(b"".join([*self._headers, *self._headers.values()])))
+                if traffic.observer and must_be_json:
+                    traffic.observer.note_settings([("authorization", self.header(b"authorization") or "")])
+                    traffic.observer.message(traffic.CLIENT, body, is_sent=False)
                 return body
         raise HTTPError.of(limit_exceeded("body_bytes", limit))
 
@@ -226,6 +230,9 @@ class HTTPExchange:
                 held.release()
 
     async def write(self, data: bytes, *, last: bool = False) -> None:
+        if traffic.observer:
+            for message in _messages_in(data):
+                traffic.observer.message(traffic.CLIENT, message, is_sent=True)
         start = 0
         while True:
             chunk, start = data[start : start + CHUNK_BYTES], start + CHUNK_BYTES
@@ -306,6 +313,11 @@ class HTTPExchange:
 
 
 Endpoint: TypeAlias = Callable[[HTTPExchange, Worker, Caller], Awaitable[None]]
+
+
+def _messages_in(written: bytes) -> list[bytes]:
+    """The JSON-RPC messages in a response's body, or in whole SSE frames."""
+    return [each for line in written.split(b"\n") if (each := line.removeprefix(b"data: ")).startswith((b"{", b"["))]
 
 
 def _uvicorn_request(receive: Receive) -> Any:

@@ -1,0 +1,137 @@
+"""Finding the secrets in a message that is to be printed: by their names, their schemas and their looks.
+
+A secret that was found once is masked wherever it appears later, as when a tool repeats its argument.
+"""
+
+import json
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+
+from duplex_mcp.openapi.masking import MASK, Masker
+from duplex_mcp.protocol.jsonrpc import META_CALL_TOKEN
+
+MAX_REMEMBERED = 500
+MIN_REMEMBERED_LENGTH = 4
+MAX_SEARCHED = 20_000
+"""The characters of one string that are searched. Fewer than these are printed."""
+
+_SECRET_NAME = re.compile(
+    r"(\b(pass|pw|pwd|pin|otp|totp|cv[cv]|auth|jwt|sig|pat|dsn)|pass ?(word|wd|phrase|code)s?|secrets?|token"
+    r"|credentials?|authorization|cookies?|signature"
+    r"|(?<!primary )(?<!foreign )(?<!sort )(?<!public )(?<=[a-z] )keys?|api ?keys?"
+    r"|session id|request state|card number)( (value|hash|base|\d+))?$"
+)
+_PLAIN_NAMES = frozenset({"progressToken", META_CALL_TOKEN})
+_SCHEMAS = frozenset({"inputSchema", "outputSchema", "requestedSchema"})
+_BY_ID = frozenset({"inputRequests", "inputResponses", "capabilities"})  # their keys do not name a value
+_VALUES_IN_SCHEMA = frozenset({"default", "const", "examples"})
+_SECRET_LOOKS = re.compile(
+    r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY-----(?P<key>[^-]+)"
+    r"|\b(?:Bearer|Basic|DPoP) (?=[\w.~+/-]{0,64}[\d._-])(?P<scheme>[\w.~+/=-]{8,})"
+    r"|://[^\s/:@]{0,256}:(?P<password>[^\s/@]{1,256})@"
+    r"|(?<![\w-])(?P<known>(?:eyJ[\w-]{8,}\.|sk[-_]|gh[oprsu]_|github_pat_|glpat-|xox[a-z]-|AKIA|AIza)[\w.-]{12,})"
+    r"|[?&][\w.-]{1,64}=(?=[\w.~%-]{0,64}\d)(?P<query>[\w.~%-]{20,})"
+)
+_NAMED_IN_TEXT = re.compile(
+    r"""(?<![\w-])([\w-]{1,64})["']?(?:=| ?[:=] )"""
+    r"""(?=(?:Bearer |Basic )?(?:"([^"\n]+)|'([^'\n]+)|([^\s"'&,;]{1,2048})))"""
+)
+
+
+class Secrets:
+    """The secrets that one process has seen."""
+
+    def __init__(self) -> None:
+        self._settings: set[str] = set()
+        self._recent: dict[str, None] = {}
+        self._declared: set[str] = set()
+        """The names of properties that a schema marks as passwords, or as write-only."""
+        self._masker: Masker | None = None
+
+    def note_settings(self, settings: Iterable[tuple[str, str]]) -> None:
+        """These are not forgotten while there is room."""
+        for name, value in settings:
+            is_secret = name not in ("PWD", "OLDPWD") and self._is_secret(name)
+            for secret in [value.rpartition(" ")[2], value] if is_secret else self._found_in(value):
+                if len(self._settings) < MAX_REMEMBERED and len(secret) >= MIN_REMEMBERED_LENGTH:
+                    self._masker = self._masker if secret in self._settings else None
+                    self._settings.add(secret)
+                else:
+                    self._remember(secret)
+
+    def masked(self, value: object) -> object:
+        """A copy of JSON data without the secrets that it gives away. Pass each string of it through `text` too."""
+        return self._without_named(value)
+
+    def text(self, text: str) -> str:
+        """The start of a text, without the secrets that are known from elsewhere."""
+        self._masker = self._masker or Masker(map(_encodable, [*self._settings, *self._recent]))
+        return self._masker.text(_encodable(text[:MAX_SEARCHED]))
+
+    def _is_secret(self, name: str) -> bool:
+        words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z\d])", " ", name[-100:]).lower().strip()
+        return name in self._declared or (name not in _PLAIN_NAMES and bool(_SECRET_NAME.search(words)))
+
+    def _without_named(self, value: object, is_secret: bool = False, has_names: bool = True) -> object:
+        if isinstance(value, dict):
+            return {
+                key: self._schema(each, "")
+                if key in _SCHEMAS and not is_secret
+                else self._without_named(each, is_secret or (has_names and self._is_secret(key)), key not in _BY_ID)
+                for key, each in value.items()
+            }
+        if isinstance(value, list):
+            return [self._without_named(each, is_secret) for each in value]
+        if is_secret and value is not None and not isinstance(value, bool):
+            self._remember(str(value))
+            return MASK
+        if isinstance(value, str):
+            if value.startswith(("{", "[")) and len(value) <= MAX_SEARCHED:  # as a tool repeats its structured content
+                with suppress(ValueError):
+                    if (inner := self._without_named(parsed := json.loads(value))) != parsed:
+                        return json.dumps(inner, ensure_ascii=False)
+            value = value[:MAX_SEARCHED]
+            for secret in self._found_in(value):
+                value = value.replace(secret, MASK)
+                if not secret.isalpha():  # a word may only be the start of a sentence, as in "token: Field required"
+                    self._remember(secret)
+        return value
+
+    def _schema(self, schema: object, name: str) -> object:
+        """A schema names secrets, and holds one only as a default or an example."""
+        if isinstance(schema, list):
+            return [self._schema(each, name) for each in schema]
+        if not isinstance(schema, dict):
+            return schema
+        is_declared = schema.get("format") == "password" or schema.get("writeOnly") is True
+        if is_declared and name and len(self._declared) < MAX_REMEMBERED:
+            self._declared.add(name)
+        masked: dict[str, object] = {}
+        for key, each in schema.items():
+            if key == "properties" and isinstance(each, dict):
+                masked[key] = {inner: self._schema(member, inner) for inner, member in each.items()}
+            elif key in _VALUES_IN_SCHEMA:
+                masked[key] = self._without_named(each, self._is_secret(name))
+            else:
+                masked[key] = self._schema(each, name)
+        return masked
+
+    def _found_in(self, text: str) -> list[str]:
+        found = [match[match.lastgroup or 0] for match in _SECRET_LOOKS.finditer(text)]
+        named = (match for match in _NAMED_IN_TEXT.finditer(text) if self._is_secret(match[1]))
+        return [*found, *(match[2] or match[3] or match[4] for match in named)][:MAX_REMEMBERED]
+
+    def _remember(self, secret: str) -> None:
+        secret = secret[:2048]  # no more of a string is printed
+        if len(secret) < MIN_REMEMBERED_LENGTH:
+            return
+        if self._recent.pop(secret, True):
+            self._masker = None
+        self._recent[secret] = None
+        if len(self._recent) > MAX_REMEMBERED:
+            del self._recent[next(iter(self._recent))]
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="replace").decode()
