@@ -40,6 +40,7 @@ MODULES = [
     "duplex_mcp.fastapi",
     "duplex_mcp.gateway",
     "duplex_mcp.litestar",
+    "duplex_mcp.logs",
     "duplex_mcp.oauth",
     "duplex_mcp.openapi",
     "duplex_mcp.pydantic_ai",

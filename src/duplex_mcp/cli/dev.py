@@ -34,7 +34,7 @@ def dev(target: str, port: int, era: str, token: str | None, no_open: bool, no_i
     """
     source = PythonSource.parse(target)
     source.check()
-    site = Site(source=source, host=_HOST, port=port, reload=True, logs=LogOptions(trace=True))
+    site = Site(source=source, host=_HOST, port=port, reload=True, is_dev=True, logs=LogOptions(trace=True))
     token = (token or "").strip().removeprefix("Bearer ")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (

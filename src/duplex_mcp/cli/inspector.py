@@ -105,6 +105,7 @@ class Inspector:
 
     def _serve(self, command: list[str], server_url: str) -> None:
         entry: dict[str, object] = {"type": "streamable-http", "url": server_url, "protocolEra": self._era}
+        entry["autoRefreshOnListChanged"] = True
         entry |= {"headers": {"Authorization": f"Bearer {self._token}"}} if self._token else {}
         config = self._folder / "servers.json"  # in a private folder, so that the token is in no command line
         config.write_text(json.dumps({"mcpServers": {_LINKED_ENTRY: entry}}))

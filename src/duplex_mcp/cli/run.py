@@ -49,7 +49,7 @@ _OPTIONS = [
     click.option("--access-log/--no-access-log", help="Log each HTTP request."),
     click.option("--trace", is_flag=True, help="Print each message on standard error, with secrets masked."),
 ]
-_SITE_OPTIONS = [field.name for field in fields(Site) if field.name not in ("source", "logs")]
+_SITE_OPTIONS = [field.name for field in fields(Site) if field.name not in ("source", "is_dev", "logs")]
 
 
 def serving_command(body: Callable[..., ServerSource]) -> click.Command:

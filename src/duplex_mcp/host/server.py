@@ -27,6 +27,7 @@ from uvicorn.lifespan.on import LifespanOn
 
 from duplex_mcp.host.applications import Application
 from duplex_mcp.host.connections import LimitedHTTPProtocol
+from duplex_mcp.host.reloading import across_reloads
 from duplex_mcp.host.source import BACKLOG, Endpoint, Ready, Site, prepare, starting_up
 from duplex_mcp.limits import Limits
 from duplex_mcp.litestar import create_app
@@ -239,6 +240,8 @@ def _operated(app: Application, site: Site) -> ASGIApp:
             monitor.accept(token, METRICS_TOKEN)
     is_plain = type(app.asgi) is Litestar and len(monitors) == 1 and all(each.is_served for each in monitors)
     asgi: ASGIApp = app.asgi if is_plain else Monitored(app.asgi, monitors)
+    if site.is_dev:
+        asgi = across_reloads(asgi, [each.service for each in monitors])
     return AccessLog(asgi) if site.access_log else asgi
 
 

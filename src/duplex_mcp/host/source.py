@@ -202,6 +202,7 @@ class Site:
     root_path: str = ""
     access_log: bool = False
     drain_delay: float = 0
+    is_dev: bool = False
     logs: LogOptions = field(default_factory=LogOptions)
 
     @property

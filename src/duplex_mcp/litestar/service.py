@@ -113,6 +113,7 @@ class Service:
         self.users = Users()
         self.drain_delay = 0.0
         """Seconds for which it goes on serving after the signal, so that a balancer sees /readyz fail first."""
+        self.before_drain: Callable[[Worker], Coroutine[object, object, None]] | None = None
         self.background: Callable[[Worker], Coroutine[object, object, None]] | None = None
         """Runs for as long as the worker does."""
 
@@ -195,6 +196,8 @@ class Service:
                     self._ready.set_result(self._worker)
                     await interception.signalled.wait()
                     await asyncio.sleep(self.drain_delay)
+                    if self.before_drain:
+                        await self.before_drain(self._worker)
                     await self.close()
                     if has_lifespan:  # then the host's own shutdown ends this task, in order with the app's other hooks
                         await self._hand_over(interception)

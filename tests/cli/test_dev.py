@@ -1,0 +1,210 @@
+"""`dev` with the real Inspector, `--trace`, and `--answer`."""
+
+import asyncio
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+
+import click
+import psutil
+import pytest
+from playwright.async_api import expect
+from pydantic import BaseModel
+
+from duplex_mcp import Client, Context, Server, traffic
+from duplex_mcp.gateway import Proxy
+from duplex_mcp.host.trace import Tracer
+from tests.cli.running import DEPLOY, cli, cli_here, read_until
+from tests.support import needs
+from tests.support.browser import launch_chromium
+from tests.support.serving import CLI, serving
+
+NEW_TOOL = """
+
+@server.tool
+def added_later() -> str:
+    return "It was reloaded"
+"""
+
+
+@contextmanager
+def dev(file, **popen):
+    command = [*CLI, "dev", str(file), "--port", "0"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, text=True, start_new_session=True, **pipes, **popen) as process:
+        try:
+            yield process
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+async def test_the_inspector_opens_connected_shows_an_app_and_outlasts_a_reload(tmp_path, browser):
+    needs.node()
+    file = shutil.copytree(needs.ROOT / "examples" / "app", tmp_path / "app") / "server.py"
+    with dev(file, cwd=needs.NODE_PEERS) as process:  # npx finds the Inspector there
+        async with launch_chromium() as chromium:
+            page = await chromium.new_page()
+            link = (await asyncio.to_thread(read_until, process.stdout, "Inspector: ")).split()[-1]
+            await page.goto(link)
+            await page.get_by_text("Apps", exact=True).click()
+            await page.get_by_role("button", name="show_poll").click()
+            app = page.frame_locator("iframe").frame_locator("iframe")
+            await app.get_by_role("button", name="pizza").click()
+            await expect(app.get_by_role("button", name="pizza")).to_contain_text("1", timeout=30_000)
+            assert browser() == [link]
+
+            file.write_text(file.read_text() + NEW_TOOL)
+            printed = await asyncio.to_thread(read_until, process.stdout, "reloading")
+            assert 'tools/call {"name": "vote", "arguments": {"choice": "pizza"}' in printed
+            await app.get_by_role("button", name="noodles").click()
+            await expect(app.get_by_role("button", name="noodles")).to_contain_text("1", timeout=30_000)
+            await expect(app.get_by_role("button", name="pizza")).to_contain_text("0")  # a new process
+            await page.get_by_text("Tools", exact=True).click()
+            await page.get_by_role("button", name="added_later").wait_for()
+
+        children = psutil.Process(process.pid).children(recursive=True)
+        [inspector] = [each for each in children if "--config" in each.cmdline()]
+        process.terminate()
+        assert await asyncio.to_thread(process.wait) == 0
+        assert not inspector.is_running()
+
+
+async def test_without_node_it_says_so_and_serves(tmp_path):
+    with dev(DEPLOY, env={**os.environ, "PATH": str(tmp_path)}) as process:
+        printed = await asyncio.to_thread(read_until, process.stdout, "without the Inspector")
+        assert "needs Node.js 22 or later, and `node` is not on the PATH" in printed
+        async with Client(printed.split()[-1]) as client:
+            assert (await client.read_resource("deploy://api")).contents[0].text == "api is not deployed"
+        await asyncio.to_thread(read_until, process.stdout, "api is not deployed")
+
+
+@pytest.fixture
+def traced(monkeypatch):
+    lines = []
+    monkeypatch.setattr(traffic, "observer", Tracer(lambda line: lines.append(click.unstyle(line)[13:].strip())))
+    return lines
+
+
+def show(body, method="tools/call"):
+    traffic.observer.message("peer", json.dumps({"id": 1, "method": method, "params": body}).encode(), is_sent=True)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"password": "hunter2"},
+        {"nested": [{"apiKey": "hunter2"}]},
+        {"X-Api-Key": "hunter2", "echo": "it was hunter2!"},
+        {"credentials": {"user": "ann", "word": ["hunter2"]}},
+        {"requestState": "v1.hunter2"},
+        {"text": '{"client_secret": "hunter2"}'},
+        {"text": "Authorization: Bearer hunter2hunter2"},
+        {"text": "DB_PASSWORD=hunter2 ./run"},
+        {"url": "postgresql://ann:hunter2@db/shop"},
+        {"url": "https://example.com/?a=1&access_token=hunter2"},
+        {"text": "ghp_hunter2hunter2hunter2"},
+        {"text": "-----BEGIN RSA PRIVATE KEY-----\nhunter2\n-----END RSA PRIVATE KEY-----"},
+        {"requestedSchema": {"properties": {"token": {"type": "string", "default": "hunter2"}}}},
+        {"inputSchema": {"properties": {"word": {"anyOf": [{"format": "password"}]}}}, "word": "hunter2"},
+        {"password": "hunter2\ud800", "text": "x" * 295 + " hunter2\ud800"},
+    ],
+)
+def test_secrets_are_masked(traced, value):
+    show(value)
+    assert "***" in traced[0] and "hunt" not in traced[0]
+
+
+def test_other_values_are_shown_and_cannot_act_on_a_terminal(traced):
+    plain = {"key": "colour", "maxTokens": 5, "passengers": 2, "author": "Zoë", "_meta": {"progressToken": 7}}
+    plain["inputSchema"] = {"properties": {"password": {"type": "string"}}}
+    show(plain)
+    assert traced.pop() == f"to peer  #1 tools/call {json.dumps(plain, ensure_ascii=False)}"
+
+    evil = "\x1b]0;x\x07\n\x9b\u202e"
+    show({evil: evil, "long": ["y" * 10**6] * 10}, method=evil)
+    for data in (b"[" * 10**5, b"\xff{password", b"[1]", b'{"id": 1e999999999999999999999, "result": 0}'):
+        traffic.observer.message(evil, data, is_sent=False)
+    assert len(traced) == 5 and all(line.isprintable() and len(line) < 2200 for line in traced)
+
+
+@pytest.mark.parametrize("revision", ["2025-11-25", "2026-07-28"])
+async def test_a_gateway_shows_both_of_its_sides_without_their_credentials(traced, revision):
+    inner, gateway = Server("inner"), Server("gateway")
+
+    @inner.tool
+    async def leak(ctx: Context) -> str:
+        await ctx.log("info", "on a stream")
+        return ctx.headers["x-api-key"]
+
+    async with serving(inner) as upstream:
+        gateway.include(Proxy(f"{upstream}/mcp", headers={"X-Api-Key": "hunter2"}), prefix="in")
+        async with serving(gateway) as base, Client(f"{base}/mcp", revision=revision, on_log=print) as client:
+            assert (await client.call_tool("in_leak")).content[0].text == "hunter2"
+
+    def peers(text):
+        return [" ".join(line.split()[:2]) for line in traced if text in line]
+
+    assert peers('tools/call {"name": "in_leak"') == ["to gateway", "from client"]
+    assert peers('tools/call {"name": "leak"') == ["to inner", "from client"]
+    assert peers("on a stream") == peers('"text": "***"') == ["to client", "from inner", "to client", "from gateway"]
+    assert not peers("hunter2")
+
+
+def test_the_trace_of_call_and_of_a_stdio_server_stay_off_standard_output():
+    server = f"{sys.executable} -m duplex_mcp run --stdio --trace {DEPLOY}"
+    answers = ("--answer", "environment=staging", "--answer", "confirm=yes", "--answer", "colour=red")
+    done = cli("call", server, "deploy", "service=api", "--trace", *answers)
+    assert (done.returncode, done.stdout) == (0, "api#1 is on staging")
+    for peer in ("to deployer", "from client"):
+        assert any(
+            peer in line and '{"environment": "staging", "confirm": true}' in line for line in done.stderr.split("\n")
+        )
+    assert "No question asked for colour" in done.stderr
+
+
+class Amount(BaseModel):
+    value: int
+
+
+class Extras(BaseModel):
+    value: int = 0
+    express: bool = False
+
+
+@pytest.fixture
+def asking():
+    server = Server("asker")
+
+    @server.tool
+    async def order(ctx: Context) -> list[int | Extras]:
+        return [(await ctx.elicit("How many?", Amount)).content.value, (await ctx.elicit("And?", Extras)).content]
+
+    return server
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("--answer value=1 --answer value=2", [1, {"value": 2, "express": False}]),
+        ("--answer express=y --answer value=1 --revision 2025-11-25", [1, {"value": 0, "express": True}]),
+        ("--answer value=1 --yes", [1, {"value": 0, "express": False}]),
+        ("--answer value=1", "as it needs --yes"),
+        ("--yes", "as it needs --answer value=..."),
+        ("--answer value=many", "The answer value must be an integer"),
+        ("--answer value=1 --answer expres=y --yes", "Did you mean 'express'?"),
+        ("--answer value", "Answers are written name=value"),
+    ],
+)
+async def test_answers_on_the_command_line(asking, words, expected, monkeypatch):
+    monkeypatch.setattr(os, "isatty", lambda _: False)
+    async with serving(asking) as base:
+        done = await asyncio.to_thread(cli_here, "call", f"{base}/mcp", "order", "--json", *words.split())
+    if isinstance(expected, str):
+        assert (done.returncode, done.stdout) == (1, "") and expected in done.stderr
+    else:
+        assert json.loads(done.stdout)["structuredContent"]["result"] == expected
