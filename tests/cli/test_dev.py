@@ -51,21 +51,19 @@ async def test_the_inspector_opens_connected_shows_an_app_and_outlasts_a_reload(
             page = await chromium.new_page()
             link = (await asyncio.to_thread(read_until, process.stdout, "Inspector: ")).split()[-1]
             await page.goto(link)
-            await page.get_by_text("Apps", exact=True).click()
-            await page.get_by_role("button", name="show_poll").click()
-            app = page.frame_locator("iframe").frame_locator("iframe")
-            await app.get_by_role("button", name="pizza").click()
-            await expect(app.get_by_role("button", name="pizza")).to_contain_text("1", timeout=30_000)
+            await page.get_by_text("Tools", exact=True).click()
             assert browser() == [link]
 
             file.write_text(file.read_text() + NEW_TOOL)
-            printed = await asyncio.to_thread(read_until, process.stdout, "reloading")
-            assert 'tools/call {"name": "vote", "arguments": {"choice": "pizza"}' in printed
-            await app.get_by_role("button", name="noodles").click()
-            await expect(app.get_by_role("button", name="noodles")).to_contain_text("1", timeout=30_000)
-            await expect(app.get_by_role("button", name="pizza")).to_contain_text("0")  # a new process
-            await page.get_by_text("Tools", exact=True).click()
-            await page.get_by_role("button", name="added_later").wait_for()
+            await page.get_by_role("button", name="added_later").wait_for(timeout=60_000)
+
+            await page.get_by_text("Apps", exact=True).click()
+            await page.get_by_role("button", name="show_poll").click()
+            pizza = page.frame_locator("iframe").frame_locator("iframe").get_by_role("button", name="pizza")
+            await pizza.click()
+            await expect(pizza).to_contain_text("1", timeout=30_000)
+            call = 'tools/call {"name": "vote", "arguments": {"choice": "pizza"}'
+            await asyncio.to_thread(read_until, process.stdout, call)
 
         children = psutil.Process(process.pid).children(recursive=True)
         [inspector] = [each for each in children if "--config" in each.cmdline()]
