@@ -58,7 +58,7 @@ async def test_the_inspector_opens_connected_shows_an_app_and_outlasts_a_reload(
             await page.get_by_role("button", name="added_later").wait_for(timeout=60_000)
 
             await page.get_by_text("Apps", exact=True).click()
-            await page.get_by_role("button", name="show_poll").click()
+            await page.get_by_role("button", name="show_poll Show where").click()
             pizza = page.frame_locator("iframe").frame_locator("iframe").get_by_role("button", name="pizza")
             await pizza.click()
             await expect(pizza).to_contain_text("1", timeout=30_000)
