@@ -22,4 +22,4 @@ def search_cpu(contender: str, tools: int) -> AbstractAsyncContextManager[Sample
         names = [tool["name"] for tool in (found["tools"] if isinstance(found, dict) else found)]
         expect(len(names) == 5 and name in names, f"five tools, with {name}", names)
 
-    return server_cpu(contender, STATELESS, search, clients=1, variant="_search", BENCH_TOOLS=str(tools))
+    return server_cpu(contender, STATELESS, search, clients=2, variant="_search", BENCH_TOOLS=str(tools))

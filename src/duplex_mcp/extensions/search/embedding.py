@@ -13,6 +13,8 @@ from tokenizers import Tokenizer
 Vector: TypeAlias = NDArray[np.float32]
 
 DIMENSIONS = 256
+HEAD_DIMENSIONS, FINALISTS = 64, 128
+"""The model was trained so that a vector's start is a rough vector too. Those choose the tools to compare in full."""
 WORDS_WEIGHT, LIKENESS_WEIGHT = 0.5, 2.0  # of the best match of words, and of a cosine of 1
 LEAST_LIKENESS = 0.1  # of a tool that has no word of the query
 SCALE = 2000
@@ -51,6 +53,7 @@ class Vectors:
     def __init__(self, model: Model) -> None:
         self._vector_of = model.vector_of
         self._rows: Vector = np.empty((256, DIMENSIONS), np.float32)
+        self._heads: Vector = np.empty((256, HEAD_DIMENSIONS), np.float32)
         self._count = 0
 
     def add(self, fields: Iterable[Sequence[str]], weights: Iterable[float]) -> None:
@@ -60,8 +63,8 @@ class Vectors:
             if words:
                 vector += _with_length(weight, np.add.reduce([*map(self._vector_of, words)]))
         if self._count == len(self._rows):
-            self._rows = np.concatenate([self._rows, np.empty_like(self._rows)])
-        self._rows[self._count] = np.rint(_with_length(SCALE, vector))
+            self._rows, self._heads = (np.concatenate([each, each]) for each in (self._rows, self._heads))
+        self._rows[self._count], self._heads[self._count] = _rounded(vector), _rounded(vector[:HEAD_DIMENSIONS])
         self._count += 1
 
     def best(
@@ -77,15 +80,30 @@ class Vectors:
             places, scores = map(np.concatenate, zip(*matches, strict=True))
             by_words = np.bincount(places, scores, len(rows))
         query = np.vecdot(np.array([*map(self._vector_of, words)]).T, np.array([*words.values()], np.float32))
-        # A matrix product would wake a thread for each core, which costs more than it saves.
-        products = np.vecdot(self._rows[: self._count], np.rint(_with_length(SCALE, query)))
-        likeness = products[np.asarray(rows)] / SCALE**2
-        total = WORDS_WEIGHT / (by_words.max() or 1.0) * by_words + LIKENESS_WEIGHT * likeness
-        found = np.flatnonzero((by_words > 0) | (likeness >= LEAST_LIKENESS))
-        if len(found) > count:
-            found = found[total[found] >= np.partition(total[found], -count)[-count]]
-        found = found[np.argsort(-total[found], kind="stable")[:count]]
-        return list(zip(found.tolist(), total[found].tolist(), strict=True))
+        by_words, stored = WORDS_WEIGHT / (by_words.max() or 1.0) * by_words, np.asarray(rows)
+        weight = LIKENESS_WEIGHT / SCALE**2
+        # `vecdot`, since a matrix product would wake a thread for each core, which costs more than it saves.
+        rough = np.vecdot(self._heads[: self._count], _rounded(query[:HEAD_DIMENSIONS]))[stored]
+        found = _highest(by_words + weight * rough, FINALISTS)
+        products, by_words = np.vecdot(self._rows[stored[found]], _rounded(query)), by_words[found]
+        total = np.where(
+            (by_words > 0) | (products >= LEAST_LIKENESS * SCALE**2), by_words + weight * products, -np.inf
+        )
+        best = _highest(total, count)
+        return [each for each in zip(found[best].tolist(), total[best].tolist(), strict=True) if each[1] > -np.inf]
+
+
+def _highest(scores: NDArray[np.number], count: int) -> NDArray[np.intp]:
+    """The places of the highest scores, in their order. Of equal scores, the first are taken."""
+    if len(scores) <= count:
+        return np.arange(len(scores))
+    least = np.partition(scores, -count)[-count]
+    higher = np.flatnonzero(scores > least)
+    return np.sort(np.concatenate([higher, np.flatnonzero(scores == least)[: count - len(higher)]]))
+
+
+def _rounded(vector: Vector) -> Vector:
+    return np.rint(_with_length(SCALE, vector))
 
 
 def _with_length(length: float, vector: Vector) -> Vector:

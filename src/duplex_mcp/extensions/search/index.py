@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakKeyDictionary
 
-from duplex_mcp.extensions.search.words import PREFIX_MARK, gist, stem, terms_of, words_of
+from duplex_mcp.extensions.search.words import gist, prefix_of, stem, words_of
 from duplex_mcp.protocol.jsonrpc import JSONObject
 from duplex_mcp.server.features.tool_list import ListedTool, in_turns
 
@@ -62,7 +62,7 @@ class Corpus:
             return row
         title, *texts = _texts_of(tool.entry())
         fields = [words_of(text[:MAX_FIELD_LENGTH]) for text in (f"{tool.name} {title}", *texts)]
-        name, description, parameters = counts = [Counter(terms_of(words)) for words in fields]
+        name, description, parameters = counts = [_counted(words) for words in fields]
         if self.vectors:
             self.vectors.add(fields, MEANING_WEIGHTS)
         row = self.row_of[tool] = len(self.lengths)
@@ -76,6 +76,11 @@ class Corpus:
         labels = [gist(words_of(text[:MAX_LABEL_LENGTH], joined=False)) for text in (tool.name, title)]
         self.labels.append([label for label in labels if label])
         return row
+
+
+def _counted(words: Sequence[str]) -> Counter[str]:
+    stems = [*map(stem, words)]
+    return Counter([*stems, *filter(None, map(prefix_of, stems))])
 
 
 def _texts_of(entry: JSONObject) -> tuple[str, str, str]:
@@ -107,13 +112,15 @@ def _texts_in(schema: object) -> Iterator[str]:
 
 
 class _Match(NamedTuple):
-    """The places, in a caller's list, of the tools that have a term, and its BM25F score for each."""
+    """The places, in a caller's list, of the tools that have a stem or its prefix, and the score of each."""
 
     places: array[int]
     scores: array[float]
+    is_exact: bool
+    """Whether any has the stem itself."""
 
 
-_NO_MATCH = _Match(array("q"), array("d"))
+_NO_MATCH = _Match(array("q"), array("d"), False)
 
 
 class Index:
@@ -137,14 +144,17 @@ class Index:
         words = [*dict.fromkeys(words_of(query[:MAX_FIELD_LENGTH]))][:MAX_QUERY_WORDS]
         if not (words and self._tools):
             return []
-        terms = dict.fromkeys(terms_of(words))
-        if unknown := [term for term in terms if term not in self._matches]:
-            async for (term,) in in_turns(unknown, 1):
-                self._match(term)
-        matches = [match for term in terms if (match := self._match(term)).places]
+        stems = [*map(stem, words)]
+        if unread := [each for each in stems if each not in self._matches]:
+            async for (each,) in in_turns(unread, 1):
+                self._read_match(each)
+        found = [self._matches.get(each) or self._matches.get(prefix_of(each), _NO_MATCH) for each in stems]
+        matches = [
+            (match.places, match.scores) for match in dict(zip(stems, found, strict=True)).values() if match.places
+        ]
         if vectors := self._corpus.vectors:
             # A word that no tool has is often a value, such as a name or a place, and not what is to be done with it.
-            weighted = {word: 1.0 if self._match(stem(word)).places else 0.5 for word in words}
+            weighted = {word: 1.0 if match.is_exact else 0.5 for word, match in zip(words, found, strict=True)}
             best = vectors.best(weighted, self._rows, matches, CANDIDATES)
         else:
             best = _best_by_words(matches)
@@ -156,12 +166,24 @@ class Index:
             ranked.append((-score - LABEL_WEIGHT * share**2, place))
         return [self._tools[place] for _, place in sorted(ranked)[:limit]]
 
-    def _match(self, term: str) -> _Match:
-        if match := self._matches.get(term):
-            return match
+    def _read_match(self, term: str) -> None:
+        """A stem that no tool has is kept only under its prefix, since callers can think of any number of those."""
+        exact, prefix = self._scores(term), prefix_of(term)
+        if not exact and prefix in self._matches:
+            return
+        scores = {place: PREFIX_WEIGHT * score for place, score in self._scores(prefix).items()} if prefix else {}
+        for place, score in exact.items():
+            scores[place] = scores.get(place, 0.0) + score
+        if scores:
+            self._matches[term if exact else prefix] = _Match(
+                array("q", scores), array("d", scores.values()), bool(exact)
+            )
+
+    def _scores(self, term: str) -> dict[int, float]:
+        """The BM25F score of each tool that has a term, by its place."""
         if (postings := self._corpus.postings.get(term)) is None:
-            return _NO_MATCH
-        places, scores, lengths, place_of = array("q"), [], self._corpus.lengths, self._place_of
+            return {}
+        scores, lengths, place_of = {}, self._corpus.lengths, self._place_of
         (name_weight, text_weight, parameter_weight), base = WORD_WEIGHTS, 1 - LENGTH_BIAS
         name_bias, text_bias, parameter_bias = self._bias_per_word
         for row, in_name, in_text, in_parameters in zip(postings.rows, *postings.counts, strict=True):
@@ -172,15 +194,12 @@ class Index:
                     + text_weight * in_text / (base + text_bias * text_length)
                     + parameter_weight * in_parameters / (base + parameter_bias * parameters_length)
                 )
-                places.append(place)
-                scores.append(frequency / (frequency + SATURATION))
-        rarity = math.log(1 + (len(self._rows) - len(places) + 0.5) / (len(places) + 0.5))
-        rarity *= PREFIX_WEIGHT if term.endswith(PREFIX_MARK) else 1
-        match = self._matches[term] = _Match(places, array("d", [rarity * score for score in scores]))
-        return match
+                scores[place] = frequency / (frequency + SATURATION)
+        rarity = math.log(1 + (len(self._rows) - len(scores) + 0.5) / (len(scores) + 0.5))
+        return {place: rarity * score for place, score in scores.items()}
 
 
-def _best_by_words(matches: Sequence[_Match]) -> list[tuple[int, float]]:
+def _best_by_words(matches: Sequence[tuple[Sequence[int], Sequence[float]]]) -> list[tuple[int, float]]:
     """The best places, each with its share of the best score."""
     totals: dict[int, float] = {}
     for places, scores in matches:

@@ -8,7 +8,7 @@ import regex
 from snowballstemmer.english_stemmer import EnglishStemmer  # type: ignore[import-untyped]
 
 MAX_WORD_LENGTH = 64
-PREFIX_LENGTH, PREFIX_MARK = 4, "*"
+PREFIX_LENGTH = 4
 
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _RUNS = regex.compile(rf"([{_UNSPACED}]+)|([[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]+)", regex.V1)
@@ -44,10 +44,9 @@ def words_of(text: str, *, joined: bool = True) -> list[str]:
     return [word for word in words if word not in _FILLER] or words
 
 
-def terms_of(words: Iterable[str]) -> list[str]:
-    """Their stems, and how the longer ones begin, which joins `crypto` to `cryptocurrency` in any language."""
-    stems = [*map(stem, words)]
-    return stems + [each[:PREFIX_LENGTH] + PREFIX_MARK for each in stems if len(each) >= PREFIX_LENGTH]
+def prefix_of(stem: str) -> str:
+    """A term for how a stem begins, which joins `crypto` to `cryptocurrency`. A short stem has none."""
+    return f"{stem[:PREFIX_LENGTH]}*" if len(stem) >= PREFIX_LENGTH else ""
 
 
 def gist(words: Iterable[str]) -> frozenset[str]:

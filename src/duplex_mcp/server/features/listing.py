@@ -257,7 +257,7 @@ class WholeListing(Listing):
     async def _fill(self, part: _Part) -> None:
         mount, seen, count = part.mount, {part.cursor}, 0
         while True:
-            listed = await mount.source.list("tool", context_for(self._ctx, mount.server), part.cursor)
+            listed = await self._listed(part)
             features, cursor = listed if isinstance(listed, Page) else (listed, None)
             if isinstance(listed, MountedPage) and listed.is_partial:
                 await self._note_partial(mount)
@@ -273,6 +273,16 @@ class WholeListing(Listing):
             _note_cursor(cursor, seen)
             part.cursor = cursor
             await asyncio.sleep(0)  # lets the timeout end a source whose pages never do
+
+    async def _listed(self, part: _Part) -> Page | Sequence[Feature]:
+        """Decorated functions are the same for every caller, until the server changes."""
+        mount, key = part.mount, ("functions", part.mount, part.cursor)
+        listed: Page | Sequence[Feature] | None = self._memo.get(key)
+        if listed is None:
+            listed = await mount.source.list("tool", context_for(self._ctx, mount.server), part.cursor)
+            if mount.source.is_fixed:
+                self._memo[key] = listed
+        return listed
 
     async def _note_partial(self, mount: Mount) -> None:
         """A caller from whom a source is hidden must not learn of it by its failure."""
