@@ -155,6 +155,10 @@ async def test_requests_and_responses():
     def missing():
         raise NotFoundException
 
+    @server.route("/teapot")
+    async def teapot():
+        raise HTTPException(418, "A teapot")
+
     server.route("/form")(lambda: Response("<p>Hi</p>", media_type="text/html"))
     server.route("/starlette")(lambda: PlainTextResponse("OK", 202))
     server.route("/none")(lambda: None)
@@ -170,6 +174,8 @@ async def test_requests_and_responses():
         assert await fetch("/starlette") == (202, "OK")
         assert await fetch("/none") == (204, "")
         assert (await fetch("/missing"))[0] == 404
+        assert await fetch("/teapot") == (418, '{"status_code":418,"detail":"A teapot"}')
+        assert (await fetch("/json/3", "PUT", data="{broken"))[0] == 400
         assert (await fetch("/none", "DELETE"))[0] == 405
         assert (await fetch("/json/3", "PUT", json="x" * 3000))[0] == 413
         status, text = await fetch("/fails")
@@ -219,8 +225,9 @@ def test_mistakes_and_clashes_are_refused():
     ]:
         with pytest.raises(ValueError, match=problem):
             server.route(path, **options)(lambda: None)
-    with pytest.raises(TypeError, match="only the request"):
-        server.route("/a")(lambda request, other: None)
+    for handler in (lambda request, other: None, lambda request, db=Depends(dict): None):  # noqa: B008
+        with pytest.raises(TypeError, match="only the request"):
+            server.route("/a")(handler)
     with pytest.raises(ValueError, match="have the route GET /provided"):
         server.include(Pages("/provided"), prefix="again")
 

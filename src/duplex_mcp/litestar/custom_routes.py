@@ -1,6 +1,7 @@
 """Serving the routes of `@server.route`, of extensions and of providers, beside a plugin's MCP paths."""
 
 import inspect
+import sys
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -10,6 +11,7 @@ from urllib.parse import urlsplit
 from litestar import MediaType, Request, Response, Router
 from litestar._asgi.routing_trie.mapping import add_route_to_trie
 from litestar.datastructures import FormMultiDict
+from litestar.exceptions import ClientException, HTTPException, SerializationException
 from litestar.handlers import ASGIRouteHandler
 from litestar.routes import ASGIRoute
 from litestar.types import Empty
@@ -147,9 +149,15 @@ class CustomRoutes:
 
 async def _response(route: HTTPRoute, request: Request[Any, Any, Any], worker: Worker) -> Any:
     """Call the handler, and make an ASGI application of what it returns."""
-    value = await worker.services.threads.call(partial(route.handler, *[request] * route.takes_request))
-    while inspect.isawaitable(value):
-        value = await value
+    try:
+        value = await worker.services.threads.call(partial(route.handler, *[request] * route.takes_request))
+        while inspect.isawaitable(value):
+            value = await value
+    except SerializationException as error:
+        raise ClientException(f"The body cannot be read: {error}") from error
+    except getattr(sys.modules.get("starlette.exceptions"), "HTTPException", ()) as error:  # it may not be installed
+        raised: Any = error
+        raise HTTPException(str(raised.detail), status_code=raised.status_code, headers=raised.headers) from error
     if value is None:
         value = Response(b"", status_code=204)
     elif isinstance(value, str | bytes):

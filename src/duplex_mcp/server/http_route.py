@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from duplex_mcp.server.features.signature import name_of, signature_of
+from duplex_mcp.server.features.function import dependency_marker
+from duplex_mcp.server.features.signature import accepts, name_of, signature_of
 
 if TYPE_CHECKING:
     from litestar import Request
@@ -55,10 +56,12 @@ class HTTPRoute:
             raise ValueError(f"The route {path} is public, so it cannot need scopes")
         signature = signature_of(handler)
         self.takes_request = bool(signature.parameters)
-        try:
-            signature.bind(*["request"] * self.takes_request)
-        except TypeError:
-            raise TypeError(f"{name_of(handler)} serves a route, so it takes only the request, or nothing") from None
+        # A dependency's marker would otherwise be passed as if it were the default value.
+        has_marker = any(
+            dependency_marker(each.replace(annotation=each.empty)) for each in signature.parameters.values()
+        )
+        if has_marker or not accepts(signature, ["request"] * self.takes_request, []):
+            raise TypeError(f"{name_of(handler)} serves a route, so it takes only the request, or nothing")
 
     def __repr__(self) -> str:
         return f"<HTTPRoute {' '.join(sorted(self.methods))} {self.path}>"

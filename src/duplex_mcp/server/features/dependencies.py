@@ -108,7 +108,6 @@ class _Step:
     sources: list[tuple[Parameter, _Source]]
     reads_caller: bool | None = None
     """Whether it has ever asked who the caller is. None until it has run."""
-    gates: WeakKeyDictionary[Threads, asyncio.Semaphore] = field(default_factory=WeakKeyDictionary)
 
     def with_inner(self) -> Iterator[_Step]:
         yield self
@@ -199,6 +198,10 @@ class _Plan:
         return _FromHost(len(self.groups) - 1, parameter.name)
 
 
+_gates = WeakKeyDictionary[Threads, dict[int, asyncio.Semaphore]]()
+"""For each worker, and by the id of each generator that is not async, what limits the threads that are opening it."""
+
+
 class _Resolution:
     """One call's values. `stack` closes what they opened."""
 
@@ -276,7 +279,8 @@ class _Resolution:
                 raise
 
         self._on_exit(partial(in_thread, opened.__exit__))
-        async with step.gates.setdefault(services.threads, asyncio.Semaphore(services.limits.threads)):
+        gates = _gates.setdefault(services.threads, {})
+        async with gates.setdefault(id(step.function), asyncio.Semaphore(services.limits.threads)):
             value: T = await in_thread(opened.enter_context, manager)
         return value
 

@@ -220,9 +220,9 @@ class CallableSignature:
         kinds = {name: each.kind for name, each in declared.parameters.items()}
         ordered = [name for name, kind in kinds.items() if kind <= Parameter.POSITIONAL_OR_KEYWORD]
         named = [name for name, kind in kinds.items() if kind is Parameter.KEYWORD_ONLY]
-        if not dispatches and _accepts(own, [], ordered + named):
+        if not dispatches and accepts(own, [], ordered + named):
             return declared
-        self.by_position = _accepts(own, ordered, named)
+        self.by_position = accepts(own, ordered, named)
         return declared if self.by_position else own
 
     def annotation(self, name: str) -> Any:
@@ -272,7 +272,7 @@ def signature_of(fn: Callable[..., Any]) -> Signature:
     return inspect.signature(fn, **_UNEVALUATED)
 
 
-def _accepts(signature: Signature, ordered: list[str], named: list[str]) -> bool:
+def accepts(signature: Signature, ordered: list[str], named: list[str]) -> bool:
     try:
         signature.bind(*ordered, **dict.fromkeys(named))
     except TypeError:
