@@ -161,6 +161,7 @@ async def test_requests_and_responses():
 
     server.route("/form")(lambda: Response("<p>Hi</p>", media_type="text/html"))
     server.route("/starlette")(lambda: PlainTextResponse("OK", 202))
+    server.route("/files/{name:path}")(lambda request: request.path_params["name"])
     server.route("/none")(lambda: None)
     server.route("/fails")(lambda: 1 / 0)
     async with site(server) as fetch:
@@ -172,6 +173,9 @@ async def test_requests_and_responses():
             assert (fetch.last.headers["location"], fetch.last.cookies["seen"].value) == ("/to/ann", "v")
         assert await fetch("/json/3", "PUT", json=[1]) == (200, '{"id":3,"body":[1]}')
         assert await fetch("/starlette") == (202, "OK")
+        assert await fetch("/files/a/b.txt") == (200, "a/b.txt")
+        for escape in ("a%2F..%2F..%2Fb", "..%5Cb", "C:%5Cb"):
+            assert (await fetch(f"/files/{escape}"))[0] == 400
         assert await fetch("/none") == (204, "")
         assert (await fetch("/missing"))[0] == 404
         assert await fetch("/teapot") == (418, '{"status_code":418,"detail":"A teapot"}')

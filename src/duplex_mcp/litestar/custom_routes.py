@@ -27,6 +27,7 @@ from duplex_mcp.protocol.values import to_json_data
 from duplex_mcp.server.caller import Caller
 from duplex_mcp.server.features.catalog import Catalog
 from duplex_mcp.server.features.routes import MountedRoute, routes_of, shape_of
+from duplex_mcp.server.features.uri_template import leaves_folder
 from duplex_mcp.server.http_route import HTTPRoute
 from duplex_mcp.server.runtime.worker import Worker
 
@@ -98,6 +99,7 @@ class CustomRoutes:
             self._check_site(http)
         else:
             await self._check_caller(mounted, http, worker, caller)
+        scope["path_params"] = _inside_folder(scope["path_params"])
         await worker.services.lifespans.wait_for(mounted.owner)
         # Read here, the body has the size limit, the deadline and the memory budget of an MCP request.
         state = ScopeState.from_scope(scope)
@@ -145,6 +147,14 @@ class CustomRoutes:
         # Browsers send Sec-Fetch-Site only to https and loopback.
         if not (site == "same-origin" if site else origin.partition("://")[2] == http.header(b"host")):
             self._origins.check(origin)
+
+
+def _inside_folder(parameters: dict[str, Any]) -> dict[str, Any]:
+    """The path's parameters, each safe in `folder / value`. Litestar starts one of the type `path` with a slash."""
+    values = {name: value.removeprefix("/") if isinstance(value, str) else value for name, value in parameters.items()}
+    if any(map(leaves_folder, values.values())):
+        raise HTTPError(400, "A part of the path may not start with a drive letter, or hold a NUL or a .. segment")
+    return values
 
 
 async def _response(route: HTTPRoute, request: Request[Any, Any, Any], worker: Worker) -> Any:
