@@ -234,6 +234,11 @@ def test_mistakes_and_clashes_are_refused():
             server.route("/a")(handler)
     with pytest.raises(ValueError, match="have the route GET /provided"):
         server.include(Pages("/provided"), prefix="again")
+    server.route("/extension")(lambda: None)
+    with_extension = Pages("/other")
+    with_extension.extensions = [Health()]
+    with pytest.raises(ValueError, match="have the route GET /extension"):
+        server.include(with_extension)
 
     @get("/open")
     async def theirs() -> None: ...

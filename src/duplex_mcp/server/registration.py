@@ -105,7 +105,11 @@ def add_extension(catalog: Catalog, extension: Extension) -> None:
     if extension.provider is not None:
         include(catalog, extension.provider, prefix=None, visible=None, scopes=(), tags=())
     catalog.changed()
-    publish_routes(catalog)
+    try:
+        publish_routes(catalog)
+    except ValueError:
+        remove_extension(catalog, extension)
+        raise
 
 
 def _read_lock(lock: "str | os.PathLike[str] | Contract | None") -> "Contract | None":
