@@ -122,6 +122,7 @@ JSON_FILES = [
     '{\n    "servers": {\n        "a": {"command": "x"}  // about a  \n'
     '\n        // "b": {}\n    },\n    "z": [1e5,],\n}\n',
     '{"servers": {"lost": {"command": "x"}}, "x": {"servers": {}},\n "serv\\u0065rs": {\n  "a": {"command": "é"},\n }}',
+    r'{"history": ["cut \ud83d", "\uDE00", "whole \ud83d\ude00", "\\ud83d"]}',
     '{\r\n "mixed": 1,\n "servers": {\r\n }\r\n}',
 ]
 TOML_FILES = [
@@ -214,6 +215,7 @@ def test_an_earlier_entry_keeps_its_name_and_what_its_user_added():
         ({}, ["missing.py"], "No such file"),
         ({"${HOME}/a.py": ""}, ["${HOME}/a.py"], "for a variable"),
         ({".mcp.json": f'{{"a": "{SECRET}"'}, ["notes.py"], "line 1"),
+        ({".mcp.json": '{"a": {"command": "a"}}'}, ["notes.py"], "would hide them"),
         ({".mcp.json": "[]"}, ["notes.py"], "must hold an object"),
         ({".mcp.json": '{"mcpServers": []}'}, ["notes.py"], "must hold an object"),
         ({".mcp.json": codecs.BOM_UTF8 + b'{"\xe9": 1}'}, ["notes.py"], "not UTF-8"),
@@ -230,12 +232,22 @@ def test_a_mistake_is_named_and_nothing_is_written(files, arguments, problem, tm
     assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
 
 
-def test_no_value_goes_into_a_users_file_that_is_kept_in_git():
-    real = write("dotfiles/claude.json", "{}")
-    Path("dotfiles/.git").mkdir()
+def test_no_value_goes_into_a_users_file_that_git_would_share(project, monkeypatch):
+    subprocess.run(["git", "init", "--quiet"], check=True)
     Path.home().mkdir()
-    (Path.home() / ".claude.json").symlink_to(real.absolute())
-    assert "Git repository" in install("claude-code", "--user", "--env", f"KEY={SECRET}", status=1)
+    (Path.home() / ".claude.json").symlink_to(write("dotfiles/claude.json", "{}").absolute())
+    monkeypatch.setenv("CODEX_HOME", str(project / ".codex"))
+    for host in ("claude-code", "codex"):
+        assert "Git repository" in install(host, "--user", "--env", f"KEY={SECRET}", status=1)
+    write(".gitignore", ".codex/")
+    install("codex", "--user", "--env", f"KEY={SECRET}")
+    assert SECRET in Path(".codex/config.toml").read_text()
+
+
+def test_a_module_is_not_taken_for_an_entry_that_has_its_name_as_a_command():
+    write("run.py", SERVER)
+    install("cursor")
+    assert "Added run" in install("cursor", target="run")
 
 
 def test_a_failed_write_leaves_the_old_file(monkeypatch):

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -152,7 +153,8 @@ def _as_name(text: str) -> str:
 
 def _starts(entry: object, launch: Launch) -> bool:
     """Whether an entry is an earlier one for the same file."""
-    return isinstance(args := find(entry, "args"), list) and "duplex_mcp" in args and launch.command[-1] in args
+    args = find(entry, "args")
+    return isinstance(args, list) and "duplex_mcp" in args and ("--stdio", launch.command[-1]) in pairwise(args)
 
 
 def _merged(old: object, entry: JSONObject, host: Host, launch: Launch) -> JSONObject:

@@ -3,7 +3,9 @@
 import codecs
 import json
 import os
+import shutil
 import stat
+import subprocess
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
@@ -11,7 +13,8 @@ from pathlib import Path
 
 from duplex_mcp.cli.atomic import replace_file
 from duplex_mcp.cli.install.editing import Keys, edit_json, edit_toml, is_blank_json, with_value
-from duplex_mcp.client.config.files import ConfigError, find_mapping, parse_document, read_text
+from duplex_mcp.client.config.entries import URL_KEYS
+from duplex_mcp.client.config.files import ConfigError, find, find_mapping, parse_document, read_text
 
 _MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 
@@ -33,6 +36,11 @@ class ConfigFile:
         self.document = parse_document(self._text, path)
         if not isinstance(self.document, Mapping) or not isinstance(self.document.get(section), Mapping | None):
             raise ConfigError(f"{path} must hold an object, and any `{section}` in it must be one too")
+        has_top_entries = any(find(each, key) for each in self.document.values() for key in ("command", *URL_KEYS))
+        if has_top_entries and section not in self.document and path.name.endswith("mcp.json"):
+            raise ConfigError(
+                f"{path} has its servers at the top, where `{section}` would hide them. Move them into it"
+            )
         self.entries = find_mapping(self.document, section)
 
     def _read(self) -> bytes | None:
@@ -72,10 +80,17 @@ class ConfigFile:
     def exposure(self) -> str | None:
         """Why a secret in a user's own file would not stay with that user."""
         real = self.path.resolve()
-        if real != self.path and any(
-            (folder / ".git").exists() for folder in set(real.parents) - set(self.path.parents)
-        ):
-            return f"it leads into a Git repository, at {real}"
-        if os.name == "posix" and real.exists() and real.stat().st_mode & stat.S_IROTH:
-            return "other users can read it" if all(f.stat().st_mode & stat.S_IXOTH for f in real.parents) else None
+        repository = next((folder for folder in real.parents if (folder / ".git").exists()), None)
+        if repository and not _is_ignored(real, repository):
+            return f"the Git repository at {repository} does not ignore it"
+        is_readable = os.name == "posix" and real.exists() and real.stat().st_mode & stat.S_IROTH
+        if is_readable and all(folder.stat().st_mode & stat.S_IXOTH for folder in real.parents):
+            return "other users can read it. `chmod 600` on that file stops them"
         return None
+
+
+def _is_ignored(path: Path, repository: Path) -> bool:
+    """A file that is tracked is not, whatever the patterns say."""
+    if (git := shutil.which("git")) is None:
+        return False
+    return not subprocess.run([git, "-C", repository, "check-ignore", path], capture_output=True).returncode

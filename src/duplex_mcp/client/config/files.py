@@ -17,6 +17,9 @@ MAX_FILE_BYTES = 128 * MIB
 YAML_SUFFIXES = (".yaml", ".yml")
 CONFIG_SUFFIXES = (".json", ".jsonc", ".toml", *YAML_SUFFIXES)
 
+# A host that cuts a text in the middle of an emoji writes half of a pair, which the parser would refuse.
+_SURROGATE = re.compile(r"(?P<whole>\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f][\da-f]{2}", re.IGNORECASE)
+
 
 class ConfigError(ValueError):
     """A configuration file, or one server's entry in it, cannot be used. The message names the place."""
@@ -60,7 +63,7 @@ def parse_document(text: str, path: Path, repeats: list[Repeat] | None = None) -
             return tomllib.loads(text, parse_float=Decimal)
         return (rapidjson.Decoder if repeats is None else Decoder)(
             parse_mode=rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS, number_mode=rapidjson.NM_DECIMAL
-        )(text)
+        )(_SURROGATE.sub(lambda found: found["whole"] or r"\ufffd", text))
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path}{_with_line(str(error), text)}") from None
 
