@@ -53,6 +53,10 @@ MISTAKES = [
     (db("tools: {wipe: {confrim: true}}"), "mcpServers.db.tools.wipe.confrim"),
     (db("tools: {wipe: {enable: false}}"), "Did you mean `enabled`?"),
     (db("tools: {q: {arguments: {tenant: {vaule: a}}}}"), "mcpServers.db.tools.q.arguments.tenant.vaule"),
+    (
+        "mcpServers: {a: &a {url: 'https://a.example', login: true, prefix: ''}, b: *a}",
+        "mcpServers.b.prefix: 'a' has `login` and this prefix too",
+    ),
     (db("login: {clientid: a}"), "mcpServers.db.login.clientid"),
     ("auht: {}\n" + DB, "auht: there is no such key. Did you mean `auth`?"),
     ("audit_log: a.jsonl\n" + DB, "audit_log"),

@@ -60,9 +60,10 @@ async def tracker(issuer):
         yield server, url
 
 
-def gateway(url, *, login=True, backend=None, keys=KEYS, auth=None, include=None, **options):
+def gateway(url, *, login=True, backend=None, keys=KEYS, auth=None, include=None, extensions=(), **options):
     auth = auth or BearerAuth(verifier=NamedTokens(TOKENS))
-    server = Server("company", auth=auth, backend=backend, secret_keys=keys, limits=Limits(provider_timeout=60))
+    limits = Limits(provider_timeout=60)
+    server = Server("company", auth=auth, backend=backend, secret_keys=keys, limits=limits, extensions=extensions)
     server.include(Proxy(url, name="tracker", login=login, **options), prefix="tracker", **(include or {}))
     return server
 

@@ -5,8 +5,10 @@ import time
 import pytest
 from yarl import URL
 
+from duplex_mcp.gateway import Proxy
 from tests.gateway.gateways import STATELESS, text
 from tests.gateway.login.signing_in import (
+    Accounts,
     User,
     authorization_url,
     browser,
@@ -15,6 +17,7 @@ from tests.gateway.login.signing_in import (
     gateway,
     link_in,
     names,
+    tracker,
     visit,
 )
 
@@ -67,6 +70,22 @@ async def test_a_sign_in_ends_only_in_the_browser_in_which_it_began(clients, iss
         assert "began in another browser" in await reply.text()
         for query in ({}, {"state": "."}, {"state": URL(link).query["link"] + ".é"}):
             assert (await first.get(reply.url.with_query(query))).status in (400, 404)
+
+
+async def test_an_upstream_cannot_get_the_code_that_was_given_for_another(serve, upstream, issuer, stack):
+    """Its authorization server sends the browser on to the other's, which does not say who it is."""
+    rogue_issuer = await stack.enter_async_context(Accounts())
+    for each in (issuer, rogue_issuer):
+        each.metadata["authorization_response_iss_parameter_supported"] = False
+    issuer.response_changes = {"iss": None}
+    _, rogue = await stack.enter_async_context(tracker(rogue_issuer))
+    (server := gateway(upstream)).include(Proxy(rogue, login=True), prefix="rogue")
+    async with User("ann").client(await serve(server), STATELESS, is_asked=False) as client, browser() as http:
+        honest = await authorization_url(http, await link_of(client), "ann")
+        asked = (await authorization_url(http, link_in(await error_of(client, "rogue_sign_in")), "ann")).query
+        reply = await http.get(honest.update_query(state=asked["state"], code_challenge=asked["code_challenge"]))
+        assert (rogue_issuer.token_requests, reply.status) == ([], 400)
+        assert "This answer is not from" in await reply.text()
 
 
 async def test_reloading_the_last_page_shows_the_same_code(clients, issuer):

@@ -1,6 +1,7 @@
 """What users see of an upstream with `login`, before and after they sign in."""
 
 import asyncio
+import json
 import logging
 
 import pytest
@@ -8,6 +9,7 @@ from aiohttp import web
 
 from duplex_mcp import Client, Context, Form, MCPError, Principal, Server
 from duplex_mcp.auth import BearerAuth
+from duplex_mcp.extensions.audit import Audit
 from duplex_mcp.gateway import Proxy, UpstreamLogin
 from tests.gateway.gateways import SESSION, STATELESS, text
 from tests.gateway.login.signing_in import TOKENS, User, error_of, gateway, link_in, names, tracker, visit
@@ -46,7 +48,18 @@ async def test_a_client_that_cannot_be_asked_gets_the_link_in_an_error(serve, up
         assert "finished signing in" in await error_of(client, "tracker_sign_in", {"code": "BCDF-GHJK"})
         code = (await visit(link, "a")).lower().replace("-", " ")
         assert await text(client, "tracker_sign_in", {"code": code}) == "You are signed in to tracker."
+        assert "signed in to tracker already" in await error_of(client, "tracker_sign_in", {"code": code})
         assert await text(client, "tracker_whoami") == "a"
+
+
+async def test_the_audit_log_tells_who_was_not_signed_in_and_has_no_code(serve, upstream, tmp_path):
+    server = gateway(upstream, extensions=[Audit(log := tmp_path / "audit.jsonl", arguments=True)])
+    async with User("ann").client(await serve(server), STATELESS, is_asked=False) as client:
+        code = await visit(link_in(await error_of(client, "tracker_whoami")), "a")
+        await client.call_tool("tracker_sign_in", {"code": code})
+    lines = list(map(json.loads, log.read_text().splitlines()))
+    assert [(each["outcome"], each.get("reason")) for each in lines] == [("refused", "sign_in"), ("ok", None)]
+    assert code not in log.read_text()
 
 
 async def test_a_client_with_only_forms_is_asked_for_the_code_when_it_tries_again(serve, upstream):
@@ -56,10 +69,12 @@ async def test_a_client_with_only_forms_is_asked_for_the_code_when_it_tries_agai
         assert await text(client, "tracker_whoami") == "a"
 
 
-async def test_a_user_who_declines_is_not_signed_in(serve, upstream, era):
-    decline = {"on_elicit": lambda request: {"action": "decline"}}
-    async with User("ann").client(await serve(gateway(upstream)), era, **decline) as client:
+async def test_a_user_who_declines_is_not_signed_in_and_one_who_cancels_gets_the_link(serve, upstream, era):
+    actions = iter(["decline", "cancel"])
+    refuse = {"on_elicit": lambda request: {"action": next(actions)}}
+    async with User("ann").client(await serve(gateway(upstream)), era, **refuse) as client:
         assert "chose not to sign in" in await error_of(client, "tracker_whoami")
+        assert "mcp-sign-in?link=" in await error_of(client, "tracker_whoami")
         assert await names(client) == ["tracker_sign_in"]
 
 
@@ -84,7 +99,6 @@ async def test_a_login_that_the_upstream_has_ended_is_made_anew_and_lost_state_i
 
 
 async def test_a_call_that_has_begun_is_not_sent_again_after_a_sign_in(serve, issuer, stack):
-
     server, upstream = await stack.enter_async_context(tracker(issuer))
     runs = []
 
@@ -197,6 +211,7 @@ async def test_a_registered_client_with_its_own_scopes(serve, scripted, issuer, 
         assert await text(client, "tracker_read") == "read"
         [grant] = issuer.access_tokens.values()
         assert (grant["client_id"], grant["scope"], bool(grant["jkt"])) == ("ours", "a b", dpop)
+        assert issuer.token_requests[0]["redirect_uri"].endswith("/mcp-sign-in/callback/tracker")
         assert "revoked" in await text(client, "tracker_sign_out")
     assert "secret-" not in repr(login)
 

@@ -107,6 +107,7 @@ class _Reader:
             chosen = self.layout.entries[name].prefix
             source = self._without_secrets(name, entry.source, settings)
             entries[name] = replace(entry, source=source, prefix=prefixes[name] if chosen is None else chosen)
+        self._check_login_prefixes(entries)
         return GatewayConfig(
             path=self.path,
             settings=settings,
@@ -162,6 +163,15 @@ class _Reader:
             if unknown := [name for name in names or () if name not in known]:
                 hint = ". For the identity provider's groups, give `groups_claim`" if issued else ""
                 raise ConfigError(f"{place}: `auth.users` has no user or group {unknown[0]!r:.100}{hint}")
+
+    def _check_login_prefixes(self, entries: Mapping[str, Entry]) -> None:
+        names: dict[str, str] = {}
+        for name, entry in entries.items():
+            if entry.source.options.get("login") and (first := names.setdefault(entry.prefix, name)) != name:
+                raise ConfigError(
+                    f"{self.layout.splits[name].place}.prefix: {first!r} has `login` and this prefix too, so the two "
+                    "would share one tool for signing in. Give each its own prefix"
+                )
 
     def _source(self, name: str, model: models.Entry, variables: Variables, has_auth: bool) -> Source | None:
         """None if the entry is turned off."""

@@ -6,7 +6,8 @@ from contextlib import AsyncExitStack
 from aiohttp import web
 from yarl import URL
 
-from duplex_mcp.gateway.login.pages import CALLBACK_PATH, LINK_PATH, Pages
+from duplex_mcp.gateway.login.logins import Logins
+from duplex_mcp.gateway.login.pages import LINK_PATH, Pages, callback_path
 from duplex_mcp.net import is_loopback
 from duplex_mcp.protocol.errors import INTERNAL_ERROR, MCPError
 from duplex_mcp.server.context import Context, call_of, services_of
@@ -22,12 +23,12 @@ class Addresses:
         self._stack = AsyncExitStack()
         self._starting = asyncio.Lock()
 
-    async def redirect_uri(self, ctx: Context, gateway_url: str | None) -> str:
-        caller = call_of(ctx).exchange.caller
+    async def redirect_uri(self, ctx: Context, logins: Logins) -> str:
+        caller, gateway_url = call_of(ctx).exchange.caller, logins.settings.gateway_url
         if caller.is_http or caller.owner:
-            return _base_url(ctx, gateway_url) + CALLBACK_PATH
+            return _base_url(ctx, gateway_url) + callback_path(logins)
         url = URL(gateway_url or "")
-        return await self._listen((url.explicit_port or 0) if is_loopback(url.raw_host) else 0) + CALLBACK_PATH
+        return await self._listen((url.explicit_port or 0) if is_loopback(url.raw_host) else 0) + callback_path(logins)
 
     async def close(self) -> None:
         await self._stack.aclose()
@@ -46,7 +47,7 @@ class Addresses:
         return self._origins[port]
 
     async def _serve(self, request: web.BaseRequest) -> web.Response:
-        if request.method != "GET" or request.path not in (LINK_PATH, CALLBACK_PATH):
+        if request.method != "GET" or not request.path.startswith(LINK_PATH):
             return web.Response(status=404)
         status, html, headers = await self._pages.reply(request.path, request.query, request.cookies)
         body = html.encode(errors="replace")

@@ -72,6 +72,7 @@ class SignInExtension(Extension):
     async def _page(self, path: str, request: Request[Any, Any, Any]) -> object:
         from litestar import Response
 
+        path = path.format_map(request.path_params)
         status, html, headers = await self._pages.reply(path, dict(request.query_params), request.cookies)
         return Response(html.encode(errors="replace"), status_code=status, headers=headers, media_type="text/html")
 
@@ -88,7 +89,9 @@ async def _sign_in_if_needed(ctx: Context, call_next: CallNext) -> JSONObject:
             upstream, need = refusal.source, refusal.need
         # No feature may have been found, but each answer must still be checked with its own token.
         call.checked = call.checked or {"origin": upstream.options.name, "provided": True}
+        call.refusal = "sign_in"  # for the audit log, if the call ends here
         await _Dialog(upstream, ctx).sign_in(need)
+        call.refusal = None
         if need["may_have_run"]:
             problem = f"Your login at {upstream.options.name!r} ended during this request"
             raise _failure(ctx, f"{problem}, which may have run and was not sent again. You are now signed in anew.")
@@ -115,21 +118,24 @@ class _Dialog:
         extension = services.running_extensions()[SignInExtension.identifier]
         await services.lifespans.wait_for(extension)
         addresses = cast(Addresses, services.lifespans.state_of(extension))
-        redirect_uri = await addresses.redirect_uri(ctx, logins.settings.gateway_url)
+        redirect_uri = await addresses.redirect_uri(ctx, logins)
         before = await self._login_id()
         link = await logins.link_for(self._owner, self._shown_as(), redirect_uri, need)
         url, takes_forms = url_of(link), ctx.supports("elicitation.form")
         by_hand = (
-            f"The user must sign in to {self._name}. Ask them to open {url} in their browser. When they tell you the "
-            f"code that its last page shows, call the tool {self._tool} with that code. Then try again."
+            f"The user must sign in to {self._name}. Ask them to open {url} in their browser, unless they just have. "
+            f"When they tell you the code that its last page shows, call the tool {self._tool} with that code. "
+            "Then try again."
         )
         # With a code waiting, the user has been through the browser, and has come back to try again.
-        opens_link = ctx.supports("elicitation.url") and not (link.code and takes_forms)
+        opens_link = ctx.supports("elicitation.url") and not link.code
         if opens_link:
             message = f"Sign in to {self._name} with your own account. The last page shows a code to enter here."
             answer = await ctx.elicit_url(message, url, elicitation_id=ctx.idempotency_key(link.id))
-            if answer.action != "accept":
+            if answer.action == "decline":
                 raise _failure(ctx, f"The user chose not to sign in to {self._name}")
+            if answer.action == "cancel":  # as a client answers that has no browser, or nobody to ask
+                raise _failure(ctx, by_hand, url)
         if not (takes_forms and (opens_link or link.code)):
             raise _failure(ctx, by_hand, url)
         if not await self._ask_for_code(before):
@@ -162,8 +168,12 @@ class _Dialog:
         try:
             await self._logins.confirm(self._owner, code)
         except CodeError as error:
-            advice = "" if error.may_try_again else f" Call {self._tool} without a code for a new link."
-            raise ToolError(error.message + advice) from None
+            if error.may_try_again:
+                raise ToolError(error.message) from None
+            advice = f"Call {self._tool} without a code for a new link."
+            if await self._login_id():  # the user may have entered this code in their client too
+                advice = f"You are signed in to {self._name} already, so try its tools."
+            raise ToolError(f"{error.message} {advice}") from None
 
     async def sign_out(self) -> str:
         if (ended := await self._logins.withdraw(user_key(self._owner), cause="")) is None:
@@ -215,7 +225,11 @@ def own_tools(upstream: Upstream) -> dict[str, Feature]:
         "makes them appear. Call it without a code to begin.",
         "annotations": {"destructiveHint": False},
     }
-    code = {"type": "string", "description": "From the sign-in's last page. Take it only from the user, in person."}
+    code = {
+        "type": "string",
+        "description": "From the sign-in's last page. Take it only from the user, in person.",
+        "writeOnly": True,  # which keeps it out of the audit log
+    }
     sign_out = {"title": f"Sign out of {name}", "description": f"End the user's login at {name}."}
     return {
         SIGN_IN: _OwnTool(upstream, SIGN_IN, sign_in, {"code": code}),

@@ -12,9 +12,10 @@ from duplex_mcp.gateway.login.store import LINK_SECONDS, Link, follow_link
 from duplex_mcp.gateway.options import logger
 from duplex_mcp.html_page import PAGE_HEADERS, html_page, message_page
 from duplex_mcp.protocol.errors import MCPError
+from duplex_mcp.protocol.names import MAX_NAME_LENGTH, name_with_digest
 
 LINK_PATH = "/mcp-sign-in"
-CALLBACK_PATH = f"{LINK_PATH}/callback"
+CALLBACK_PATH = LINK_PATH + "/callback/{upstream}"
 
 _BROWSER_ID = re.compile(r"[\w-]{43}", re.ASCII)
 _START_AGAIN = "To get a new link, use that server again in your application."
@@ -27,7 +28,18 @@ class Reply(NamedTuple):
 
 
 def url_of(link: Link) -> str:
-    return f"{link.redirect_uri.removesuffix(CALLBACK_PATH)}{LINK_PATH}?link={link.id}"
+    return f"{link.redirect_uri.rpartition(f'{LINK_PATH}/callback/')[0]}{LINK_PATH}?link={link.id}"
+
+
+def callback_path(logins: Logins) -> str:
+    """Each upstream has its own, so that one cannot get the code that another's authorization server gave.
+
+    That is the mix-up attack of RFC 9700. An operator who registers the gateway by hand must be able to tell the path.
+    """
+    if not (logins.settings.client_id or logins.settings.client_metadata_url):
+        return CALLBACK_PATH.format(upstream=logins.store.id)
+    is_plain = re.fullmatch(r"\w[\w.-]*", logins.name, re.ASCII)
+    return CALLBACK_PATH.format(upstream=logins.name if is_plain else name_with_digest(logins.name, MAX_NAME_LENGTH))
 
 
 class Pages:
@@ -40,7 +52,7 @@ class Pages:
         try:
             if path == LINK_PATH:
                 return await self._begin(query.get("link", ""), cookies)
-            return await self._finish(query, cookies)
+            return await self._finish(path, query, cookies)
         except MCPError as error:  # the backend is out of reach, or a limit was met
             logger.warning("A sign-in failed: %s", error)
             return Reply(503, message_page("The sign-in failed", error.message, "Try the link again."))
@@ -70,11 +82,14 @@ class Pages:
         cookie = f"{name}={browser}; Max-Age={LINK_SECONDS:.0f}; Path=/; HttpOnly; SameSite=Lax{secure}"
         return Reply(200, _link_page(link, logins, url), PAGE_HEADERS | {"set-cookie": cookie})
 
-    async def _finish(self, query: Mapping[str, str], cookies: Mapping[str, str]) -> Reply:
+    async def _finish(self, path: str, query: Mapping[str, str], cookies: Mapping[str, str]) -> Reply:
         link_id, _, sealed = query.get("state", "").partition(".")
         if not (found := await self._find(link_id)):
             return _ended()
         logins, user, link = found
+        if path != callback_path(logins):
+            logger.warning("A sign-in to the upstream server %r came back from another's, and was refused", logins.name)
+            return Reply(400, message_page(f"This answer is not from {logins.name}", "Nothing was shared."))
         try:
             browser = cookies.get(_cookie_name(link), "")
             terms, verifier = await logins.store.keyring.open(sealed, _binding(link, browser))
