@@ -18,4 +18,6 @@ async def test_a_program_uses_githubs_api(monkeypatch):
     async with Client(runpy.run_path(str(ROOT / "examples/github.py"))["server"]) as client:
         [found] = await search(client, "issues_create-comment", limit=1)
         assert "async def issues_create_comment(*, body: str, issue_number: int" in found["signature"]
+        assert "# It gives {" in found["signature"]
+        assert "html_url" in found["signature"]
         assert await value(client, code) == [1347, "Me too"]

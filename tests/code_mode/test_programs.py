@@ -103,7 +103,7 @@ async def test_a_mistake_is_explained_before_anything_runs():
             ("add(a=1)", "Write `await`"),
             ("get_row(id=1)['id']", "Write `await`"),
             ("await get_rows(id=1)", "similar names: get_row"),
-            ("(await get_row(id=1))['title']", 'Unknown key "title"', "name: str"),
+            ("(await get_row(id=1))['title']", 'Unknown key "title"', "Its keys are: id, name"),
             ("await save(rows=[], state='gone')", "Literal"),
             ("await save(rows=[{'id': 1}])", "'name'"),
             ("await save(rows=[{'id': 'a', 'name': 'b'}])", 'key "id"'),

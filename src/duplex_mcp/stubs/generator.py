@@ -171,8 +171,10 @@ class Definitions:
     def is_typed_dict(self, members: Members) -> bool:
         return len(members) == 1 and isinstance(self._by_name.get(members[0]), _TypedDict)
 
-    def typed_dicts(self) -> frozenset[str]:
-        return frozenset(name for name, body in self._by_name.items() if isinstance(body, _TypedDict))
+    def typed_dicts(self) -> dict[str, list[str]]:
+        """The keys of each."""
+        bodies = self._by_name.items()
+        return {name: [key.name for key in body.keys] for name, body in bodies if isinstance(body, _TypedDict)}
 
     def blocks(self) -> list[list[str]]:
         return [

@@ -69,6 +69,11 @@ class _RunCode(Feature):
         arguments = {"properties": {"code": {"type": "string"}}, "required": ["code"], "additionalProperties": False}
         self.entry = {"name": RUN_CODE, "description": DESCRIPTION, "inputSchema": {"type": "object", **arguments}}
 
+    def validate(self, arguments: JSONObject) -> JSONObject:
+        """The check against the schema is slow, so only arguments that are wrong get it, for its error."""
+        is_right = arguments.keys() == {"code"} and isinstance(arguments["code"], str)
+        return arguments if is_right else super().validate(arguments)
+
     async def invoke(self, ctx: Context, arguments: JSONObject) -> JSONObject:
         services = services_of(ctx)
         await services.lifespans.wait_for(extension := services.running_extensions()[CodeMode.identifier])

@@ -18,10 +18,12 @@ from cachetools import LRUCache, cached
 from duplex_mcp.extensions.apps import audiences_of
 from duplex_mcp.protocol.jsonrpc import JSONObject
 from duplex_mcp.server.features.tool_list import ListedTool, ToolList
-from duplex_mcp.stubs.generator import GLOBALS, INDENT, Definitions, NameScope, Signature
+from duplex_mcp.stubs.generator import GLOBALS, INDENT, MAX_DEPTH, Definitions, NameScope, Signature, string
+from duplex_mcp.stubs.schemas import SchemaReader, types_of
 from duplex_mcp_types import Tool
 
 MAX_SIGNATURE_LENGTH = 1500
+MAX_PARAMETERS_LENGTH = 1000
 STUB_CHARACTERS_KEPT = 4_000_000
 SIGNATURES_KEPT = 4096
 
@@ -41,7 +43,8 @@ class Stubs(NamedTuple):
     source: str
     functions: JSONObject
     """For each function its `tool`, the tool's names for the `arguments` that differ, and whether it `unwraps`."""
-    typed_dicts: frozenset[str]
+    typed_dicts: Mapping[str, list[str]]
+    """The keys of each."""
 
 
 class Functions:
@@ -90,8 +93,8 @@ def _stubs(tools: tuple[tuple[str, ListedTool], ...]) -> Stubs:
     definitions = Definitions(_RESERVED | {name for name, _ in tools}, with_descriptions=False)
     signatures = {name: Signature(Tool.from_wire(tool.entry()), definitions) for name, tool in tools}
     lines = [line for block in definitions.blocks() for line in block]
-    lines += [f"class {NAMESPACE}:", f"{INDENT}pass"]
-    lines += [f"{INDENT}{signature.stub(name)}" for name, signature in signatures.items()]
+    lines += ["if TYPE_CHECKING:", f"{INDENT}class {NAMESPACE}:", f"{INDENT * 2}pass"]  # there `...` is any default
+    lines += [f"{INDENT * 2}{signature.stub(name)}" for name, signature in signatures.items()]
     lines += [f"{name} = {NAMESPACE}.{name}" for name in signatures]
     functions = {
         name: {
@@ -106,15 +109,46 @@ def _stubs(tools: tuple[tuple[str, ListedTool], ...]) -> Stubs:
 
 @lru_cache(SIGNATURES_KEPT)
 def _signature(name: str, listed: ListedTool) -> str:
-    """A function and its types, as deep as they fit. What lies deeper is shown as Any."""
-    tool, fitting = Tool.from_wire(listed.entry()), ""
-    for depth in (0, 1, 2, 3, 4, 6, 12):
-        definitions = Definitions(_RESERVED | {name}, with_descriptions=False)
-        signature = Signature(tool, definitions, max_depth=depth)
-        text = "\n".join([*(line for block in definitions.blocks() for line in block), signature.stub(name)])
-        if len(text) > MAX_SIGNATURE_LENGTH:
-            return fitting or f"{text[:MAX_SIGNATURE_LENGTH].rpartition(', ')[0]}, ...)"
-        fitting = text
-        if not signature.warnings:  # nothing was left out
+    """A function with its types. If those are too long, a comment has the keys of its result instead."""
+    entry = listed.entry()
+    tool, output = Tool.from_wire(entry), entry.get("outputSchema")
+    signature, text = _declared(name, tool, MAX_DEPTH)
+    if len(text) <= MAX_SIGNATURE_LENGTH:
+        return text
+    untyped = tool.model_copy(update={"output_schema": None})
+    for depth in (4, 2, 1, 0):
+        if len(text := _declared(name, untyped, depth)[1]) <= MAX_PARAMETERS_LENGTH:
             break
-    return fitting
+    text = _cut(text, MAX_PARAMETERS_LENGTH)
+    if output is None:
+        return text
+    reader, room = SchemaReader(output), MAX_SIGNATURE_LENGTH - len(text)
+    result = reader.shape(output).properties["result"] if signature.unwraps else output
+    if len(outline := _outline(result, reader, 2)) > room:
+        outline = _cut(_outline(result, reader, 1), room)
+    return f"{text}\n# It gives {outline}" if outline else text
+
+
+def _declared(name: str, tool: Tool, max_depth: int) -> tuple[Signature, str]:
+    definitions = Definitions(_RESERVED | {name}, with_descriptions=False)
+    signature = Signature(tool, definitions, max_depth=max_depth)
+    return signature, "\n".join([*(line for block in definitions.blocks() for line in block), signature.stub(name)])
+
+
+def _outline(schema: object, reader: SchemaReader, depth: int, *, is_item: bool = False) -> str:
+    """The keys of a value, as in `[{id, user: {...}}]`. It is empty for a value that has none."""
+    alternatives = reader.alternatives(schema)
+    if arrays := [each for each in alternatives if "array" in types_of(each)]:
+        return f"[{'' if is_item else _outline(arrays[0].get('items'), reader, depth, is_item=True)}]"
+    properties = {key: part for each in alternatives for key, part in reader.shape(each).properties.items()}
+    if not (properties and depth):
+        return "{...}" if properties else ""
+    keys = {
+        key if key.isidentifier() else string(key): _outline(part, reader, depth - 1)
+        for key, part in properties.items()
+    }
+    return f"{{{', '.join(f'{key}: {inner}' if inner else key for key, inner in keys.items())}}}"
+
+
+def _cut(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[:length].rpartition(', ')[0]}, ..."

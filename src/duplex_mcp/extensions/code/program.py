@@ -16,7 +16,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from pydantic_monty import (
     AsyncFunctionSnapshot,
@@ -49,10 +49,13 @@ from duplex_mcp.server.runtime.exchange import tool_failure
 
 logger = logging.getLogger("duplex_mcp")
 
+T = TypeVar("T")
+
 FORMAT = 1
 CALLS_AT_ONCE = 64
 STEPS_PER_CALL = 10
 """A program may turn to the host this many times for each call that it may make: for the time, to sleep or to wait."""
+SHORT_TEXT = 2000
 MAX_PRINTED_LENGTH = 50_000
 MAX_ERROR_LENGTH = 4000
 MAX_RANDOM_BYTES = 4096
@@ -156,22 +159,28 @@ class Program:
         left_out = frozenset(name for each in extensions for name in getattr(each, "listed_tools", ()))
         stubs = await services.threads.run(lambda: functions_of(tools).stubs_for(code, left_out))
         try:
-            checked = await self._sandboxes.check(self._caller, stubs.source, code)
+            findings, first_line = await self._sandboxes.check(self._caller, stubs.source, code)
         except TimeoutError:
             raise ToolError(f"The program's types were not checked within {CHECK_SECONDS:g} s: simplify it") from None
-
-        if findings := typecheck.findings_in(*checked, code, stubs):
-            text = await services.threads.run(partial(typecheck.explain, findings, code, functions_of(tools), left_out))
+        read = partial(typecheck.findings_in, findings, first_line, code, stubs)
+        if mistakes := await self._read(read, findings):
+            explain = partial(typecheck.explain, mistakes, code, stubs, functions_of(tools), left_out)
+            text = await services.threads.run(explain)
             missing = "\n\nSome tools are missing for now, since their source is slow or down." * tools.is_partial
             raise ToolError(text + missing)
         return {"functions": stubs.functions}
+
+    async def _read(self, read: Callable[[], T], text: str) -> T:
+        """A long text is read in a thread, so as not to hold up the event loop."""
+        result: T = read() if len(text) < SHORT_TEXT else await services_of(self._ctx).threads.run(read)
+        return result
 
     # While it runs
 
     async def _execute(self) -> object:
         limits = self._limits
         most_steps = STEPS_PER_CALL * max(limits.program_calls, 1000)
-        self._source = await services_of(self._ctx).threads.run(partial(values.with_checked_result, self._code, limits))
+        self._source = await self._read(partial(values.with_checked_result, self._code, limits), self._code)
         run = Run(self._sandboxes, self._caller, self._call.exchange.charge, self._print, most_steps)
         try:
             await run.start(values.prelude(self._functions, limits), self._source)

@@ -14,6 +14,7 @@ from duplex_mcp.extensions.code.functions import NAMESPACE, Functions, Stubs
 MAX_FINDINGS = 10
 MAX_SIGNATURES = 3
 MAX_LINE_LENGTH = 300
+MAX_KEYS_LENGTH = 2000
 
 _FINDING = re.compile(r"^[^:\n]*:(\d+):(\d+): (error|warning)\[([a-z-]+)\] (.*)$", re.MULTILINE)
 _MISMATCH = re.compile(r"Expected `(.*)`, found `(.*)`$|with declared type `(.*)` on .*: value of type `(.*)`$")
@@ -115,7 +116,7 @@ def _parameters(node: ast.Subscript) -> list[ast.expr]:
     return node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
 
 
-def explain(findings: list[Finding], code: str, functions: Functions, left_out: frozenset[str]) -> str:
+def explain(findings: list[Finding], code: str, stubs: Stubs, functions: Functions, left_out: frozenset[str]) -> str:
     """Each finding with its line and some advice, and then the signatures of the tools concerned."""
     lines, parts, concerned = code.split("\n"), ["The program was not run, since it has mistakes:"], list[str]()
     for number, _, rule, message in findings[:MAX_FINDINGS]:
@@ -133,8 +134,9 @@ def explain(findings: list[Finding], code: str, functions: Functions, left_out: 
             advice.append("End with an expression: its value is the result.")
         elif "CoroutineType" in message and rule != "unused-awaitable":
             advice.append(_ADVICE["unused-awaitable"])
-        elif rule == "invalid-key":
-            concerned += filter(None, map(functions.tool_named, re.findall(r"(\w+)\(", code)))
+        elif rule == "invalid-key" and (name := re.search("TypedDict `(.*?)`", message)):
+            keys = ", ".join(stubs.typed_dicts.get(name[1], ()))
+            advice.append(keys and f"Its keys are: {keys[:MAX_KEYS_LENGTH]}.")
         text = message.replace(f"{NAMESPACE}.", "")[: 2 * MAX_LINE_LENGTH]
         parts += [" ".join([f"line {number}: {text}.", *filter(None, advice)]), f"    {line.strip()}"]
     if len(findings) > MAX_FINDINGS:
