@@ -73,6 +73,7 @@ async def test_right_programs_run(era):
             ("from __future__ import annotations\n1", 1),
             ("list(map(str, filter(None, [0, 1]))), format(1, '02')", [["1"], "01"]),
             ("import asyncio\ntask = asyncio.create_task(add(a=1))\nawait asyncio.wait([task])\nawait task", 2),
+            ("[f'{id}{type}{input}' for id, (type, input) in [(1, (2, 3))]], type(1) is int", [["123"], True]),
             # The checker cannot prove these right.
             ("row = {'id': 1, 'name': 'a'}\nawait save(rows=[row]) + await add(a=row['id'])", 3),
             ("row = await get_row(id=1)\nawait save(rows=(row,), more=row, state='OPEN'.lower())", 1),

@@ -183,7 +183,7 @@ class Program:
         self._source = await self._read(partial(values.with_checked_result, self._code, limits), self._code)
         run = Run(self._sandboxes, self._caller, self._call.exchange.charge, self._print, most_steps)
         try:
-            await run.start(values.prelude(self._functions, limits), self._source)
+            await run.start(values.prelude(self._functions, self._code, limits), self._source)
             for _ in range(most_steps):
                 if isinstance(run.step, MontyComplete):
                     return values.from_program(run.step.output, "The result", "program_output_bytes", limits)

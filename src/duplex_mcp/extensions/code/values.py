@@ -4,9 +4,11 @@ The sandbox hands over what it cannot convert, such as a range or a function, as
 inside the sandbox first. A program could undo that check, so the host has one of its own.
 """
 
+import builtins
 import io
 import keyword
 import math
+import re
 import tokenize
 from collections.abc import Iterable
 from decimal import Decimal
@@ -19,6 +21,8 @@ from duplex_mcp_types.json_data import ExactFloat, parse_float
 
 HOST_FUNCTION = "__call_tool"
 
+_BUILTINS = {name for name in dir(builtins) if not (name.startswith("_") or keyword.iskeyword(name))}
+_LOOP_TARGET = re.compile(r"\bfor\b(?=([\w\s,*()\[\]]{1,300}?)\bin\b)")
 _ADVICE = "Convert it first, as with list(), sorted() or str()"
 
 # Its builtins are bound early, since a program may use their names for variables.
@@ -50,9 +54,13 @@ def __tool(name):
 """
 
 
-def prelude(functions: Iterable[str], limits: Limits) -> str:
+def prelude(functions: Iterable[str], code: str, limits: Limits) -> str:
     """What runs before a program, and defines its functions."""
     lines = [f"{name} = __tool({name!r})" for name in functions]
+    # In a comprehension at the top level, as in `[id for id in ids]`, the sandbox takes a variable that is named like a
+    # builtin for that builtin, unless the name is also a global.
+    targets = {name for target in _LOOP_TARGET.findall(code) for name in re.findall(r"\w+", target)}
+    lines += [f"try: {name} = {name}\nexcept NameError: pass" for name in sorted(targets & _BUILTINS)]
     return "\n".join([_PRELUDE, f"__argument_bytes = {limits.program_argument_bytes}", *lines, "None"])
 
 
