@@ -6,7 +6,9 @@ import time
 import psutil
 import pytest
 
-from duplex_mcp import Client, Context, Form, MCPError, Server, ToolError
+from duplex_mcp import Client, Context, Form, MCPError, Principal, Server, ToolError
+from duplex_mcp.auth import BearerAuth
+from duplex_mcp.extensions.code import CodeMode
 from duplex_mcp.gateway import Proxy
 from duplex_mcp_types import ElicitResult
 from tests.code_mode.support import call, coding, fails_with, failure, value
@@ -214,3 +216,27 @@ async def test_calls_keep_to_the_rate_limit_and_their_progress_only_grows():
     async with Client(server) as client:
         await call(client, "[await work() for _ in range(3)]", on_progress=progress.append)
     assert [each.progress for each in progress] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("durable", [False, True])
+async def test_after_a_question_a_program_has_the_rights_of_the_answer(durable, tmp_path):
+    async def verify(token):
+        return Principal("ann", scopes=frozenset(scopes))
+
+    scopes, wiped = {"admin"}, []
+    auth = BearerAuth(resource="http://127.0.0.1/mcp", authorization_servers=["https://example.com"], verifier=verify)
+    database = f"sqlite:///{tmp_path}/calls.db" if durable else None
+    server = with_tools(Server("coder", auth=auth, durable=database, extensions=[CodeMode(durable=durable)]), [])
+    server.tool(lambda: wiped.append(True), name="wipe", scopes=["admin"])
+
+    def answer(question):
+        scopes.clear()
+        return shout(question)
+
+    async with serving(server) as url:
+        for revision in (SESSION, STATELESS):
+            scopes.add("admin")
+            options = {"revision": revision, "on_elicit": answer, "headers": {"Authorization": "Bearer token"}}
+            async with Client(f"{url}/mcp", **options) as client:
+                assert "needs the scopes 'admin'" in await failure(client, "await ask(about='a')\nawait wipe()")
+    assert wiped == []
