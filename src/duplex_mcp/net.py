@@ -116,6 +116,11 @@ def shown(url: URL) -> str:
     return str(url.with_user(None).with_query(None).with_fragment(None))[:200] if url.absolute else url.scheme
 
 
+def shown_origin(url: URL) -> str:
+    """For a URL that a user has configured. Some servers have their secret in the path."""
+    return shown(url.with_path("")) if url.absolute else url.scheme
+
+
 # TLS and proxies
 
 

@@ -1,10 +1,11 @@
 """Forwarding one request: what goes up, what comes back, and the task that it may become. It is sent only once."""
 
 from typing import NamedTuple
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from duplex_mcp.gateway.connection import RELATED_TASK, SHARED, Lease, UpstreamConnection, current_lease, in_own_words
 from duplex_mcp.gateway.downstream import Downstream, has_tasks, with_tasks
+from duplex_mcp.gateway.masking import secrets_in
 from duplex_mcp.gateway.options import Account, ProxyOptions, UpstreamError, logger, need_in
 from duplex_mcp.gateway.pool import Pool
 from duplex_mcp.logs import escape_controls
@@ -13,9 +14,6 @@ from duplex_mcp.protocol.errors import MCPError, RemoteError, RequestTimeoutErro
 from duplex_mcp.protocol.jsonrpc import META_CALL_TOKEN, JSONObject
 from duplex_mcp_types import matrix
 from duplex_mcp_types.method_names import COMPLETION_COMPLETE, RESOURCES_READ
-
-MIN_KEY_LENGTH = 16
-"""A shorter part of a URL is taken for a word, such as `production`, which an error may use for its own reasons."""
 
 # These describe one hop, so the gateway sets its own.
 OWN_PARAMS = frozenset({"_meta", "inputResponses", "requestState", "task"})
@@ -129,18 +127,11 @@ def _for_client(error: MCPError, method: str, connection: UpstreamConnection, op
         return in_own_words(error)
     wire = error.to_wire()
     if isinstance(options.target, str):
-        wire = connection.client.without_secrets(wire, _secrets_in(options.target))
+        wire = connection.client.without_secrets(
+            wire, [options.target, unquote(options.target), *secrets_in(options.target)]
+        )
     if error.code in _OWN_CODES:
         return UpstreamError(error.code, escape_controls(wire["message"][:2000]))  # it is logged too
     if method == RESOURCES_READ and error.code == errors.INVALID_PARAMS and "uri" in str(error.data):
         wire["code"] = errors.RESOURCE_NOT_FOUND  # each era has its own code for it
     return error_from_wire(wire)
-
-
-def _secrets_in(url: str) -> list[str]:
-    """A URL, and each part of it that may be a key, as it is written and as a server reads it."""
-    parts = urlsplit(url)
-    values = [pair.partition("=")[2] for pair in parts.query.split("&")]
-    keys = [each for each in (*parts.path.split("/"), *values) if len(each) >= MIN_KEY_LENGTH]
-    written = [url, parts.path, parts.query, parts.password or "", *keys]
-    return [*written, *map(unquote, written)]

@@ -25,6 +25,7 @@ from duplex_mcp.client.tasks import TaskFollower
 from duplex_mcp.client.transports.base import http_status
 from duplex_mcp.client.transports.http import Cookies
 from duplex_mcp.gateway.downstream import NO_ROOTS, Downstream, Recipient, with_tasks
+from duplex_mcp.gateway.masking import hidden, secrets_in
 from duplex_mcp.gateway.options import UpstreamError
 from duplex_mcp.protocol.errors import (
     LIMIT_EXCEEDED,
@@ -49,7 +50,6 @@ if TYPE_CHECKING:
 
 RELATED_TASK = "io.modelcontextprotocol/related-task"
 
-MIN_SECRET_LENGTH = 8
 AUTHORIZATIONS_KEPT = 8
 """How many of a connection's tokens are hidden in errors. A long call may fail after its token was renewed."""
 
@@ -167,8 +167,7 @@ class UpstreamClient(Client):
     def without_secrets(self, value: Any, others: Iterable[str] = ()) -> Any:
         """Some servers quote a request's headers in an error. Each is hidden with and without a scheme like Bearer."""
         headers = [*(self._destination.headers or {}).values(), *self._authorizations]
-        secrets = [*others, *headers, *(header.rpartition(" ")[2] for header in headers)]
-        return _hidden(value, sorted((s for s in secrets if len(s) >= MIN_SECRET_LENGTH), key=len, reverse=True))
+        return hidden(value, [*others, *headers, *(header.rpartition(" ")[2] for header in headers)])
 
     def forward(
         self, method: str, params: JSONObject, timeout: float, on_progress: ProgressCallback | None
@@ -196,16 +195,6 @@ class UpstreamClient(Client):
             return result
         finally:
             connection.rpc.send_cancellation(task_id)
-
-
-def _hidden(value: object, secrets: list[str]) -> object:
-    if isinstance(value, dict):
-        return {key: _hidden(each, secrets) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_hidden(each, secrets) for each in value]
-    for secret in secrets if isinstance(value, str) else ():
-        value = str(value).replace(secret, "[hidden]")
-    return value
 
 
 def _recount(budget: MemoryBudget, counted: int, size: int, *, may_refuse: bool) -> int:
@@ -420,7 +409,9 @@ class UpstreamConnection:
 
     def loggable(self, error: Exception) -> str:
         """An error's text, without the credentials that the upstream may have quoted in it."""
-        return self.client.without_secrets(str(error)) if hasattr(self, "client") else str(error)
+        if not hasattr(self, "client"):
+            return str(error)
+        return str(self.client.without_secrets(str(error), secrets_in(self.client._destination.target)))
 
     @property
     def is_spent(self) -> bool:

@@ -169,5 +169,4 @@ def web_url(text: str, what: str) -> URL:
     with suppress(ValueError):
         if is_web(text) and (url := URL(text)).host:
             return url
-    without_secrets = text.partition("?")[0].rpartition("@")[2]
-    raise OpenAPIError(f"{what} is not an http(s) URL: {without_secrets!r:.200}")
+    raise OpenAPIError(f"{what} is not an http(s) URL with a host")  # any part of it may be a secret

@@ -72,9 +72,9 @@ def secure_url(text: str, what: str) -> URL:
     except ValueError:
         url, is_web = URL(), False
     if not is_web:
-        raise OAuthError(f"{what} is not an http(s) URL: {text.partition('?')[0][:200]!r}")
+        raise OAuthError(f"{what} is not an http(s) URL with a host")
     if not net.is_secure(url.scheme, url.raw_host):
-        raise OAuthError(f"{what} must use HTTPS, as it is not on loopback: {shown(url)}")
+        raise OAuthError(f"{what} must use HTTPS, as it is not on loopback: {net.shown_origin(url)}")
     return url
 
 

@@ -35,6 +35,7 @@ from duplex_mcp.gateway.login.store import (
     UserLogin,
     user_key,
 )
+from duplex_mcp.gateway.masking import hidden, secrets_in
 from duplex_mcp.gateway.options import (
     Account,
     ProxyOptions,
@@ -91,6 +92,11 @@ class Logins:
         self._tokens = TokenClient(web, oauth_options(options.login))
         self._network = Network(options.client_options["ssl"], options.client_options["proxy"])
         self._stranger = _Stranger()
+        self._in_url = secrets_in(options.target)
+
+    def loggable(self, error: Exception) -> str:
+        """An error's text, without any key that the upstream's URL has."""
+        return str(hidden(str(error), self._in_url))
 
     # Using a login
 
@@ -132,7 +138,7 @@ class Logins:
                     self._prepare(redirect_uri, scopes, metadata_url, login.grant if login else None)
                 )
             except OAuthError as error:  # it names addresses behind the gateway
-                logger.error("A sign-in to the upstream server %r cannot begin: %s", self.name, error)
+                logger.error("A sign-in to the upstream server %r cannot begin: %s", self.name, self.loggable(error))
                 problem = f"A sign-in to {self.name!r} cannot begin. The gateway's log has the cause."
                 raise MCPError(INTERNAL_ERROR, problem) from None
             link = Link(
@@ -251,7 +257,9 @@ class Logins:
             return Withdrawal(self.name, is_revoked=await asyncio.shield(self._network.apply_to(revoking)))
         except OAuthError as error:
             logger.warning(
-                "A login at the upstream server %r has ended, but was not revoked there: %s", self.name, error
+                "A login at the upstream server %r has ended, but was not revoked there: %s",
+                self.name,
+                self.loggable(error),
             )
             return Withdrawal(self.name, is_revoked=False)
 
@@ -329,7 +337,8 @@ class _UserAuth(TokenAuth):
         try:
             return await super().challenged(url, status=status, www_authenticate=www_authenticate, sent=sent)
         except OAuthError as error:
-            logger.warning("A login at the upstream server %r cannot be renewed: %s", self._logins.name, error)
+            cause = self._logins.loggable(error)
+            logger.warning("A login at the upstream server %r cannot be renewed: %s", self._logins.name, cause)
             problem = "Your login there cannot be renewed now. The gateway's log has the cause."
             raise UpstreamError(INTERNAL_ERROR, problem) from None
         except _NeedsUser:

@@ -101,7 +101,7 @@ class Pages:
         except OAuthError as error:
             if error.error == "access_denied":
                 return Reply(403, message_page(f"You did not sign in to {logins.name}", "You can close this page."))
-            logger.error("A sign-in to the upstream server %r failed: %s", logins.name, error)
+            logger.error("A sign-in to the upstream server %r failed: %s", logins.name, logins.loggable(error))
             advice = "Try the link again. The gateway's log has the cause."
             return Reply(502, message_page(f"The sign-in to {logins.name} failed", advice))
         return Reply(200, _code_page(redeemed, logins)) if redeemed else _ended()
