@@ -10,15 +10,19 @@ from contextlib import AsyncExitStack, contextmanager
 
 import psutil
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 
 from duplex_mcp import Client, Context, MCPError, Server
 from duplex_mcp.client import Change
 from tests.gateway.gateways import BARE, SESSION, STATELESS, ended, text
+from tests.support.needs import ROOT
 from tests.support.serving import CLI, process_serving, serving
 from tests.support.waiting import eventually
 
 ENTRY = {"command": BARE[0], "args": BARE[1:]}
 USERS = {name: {"token": f"{name}-0123456789abcdef0123456789", "groups": ["data"]} for name in ("ann", "bob", "cy")}
+CRM = ROOT / "examples" / "gateway" / "crm.yaml"
 LOST = "entry in the gateway's file has changed"
 
 
@@ -171,6 +175,91 @@ async def test_withdrawn_rights_end_a_running_call(ruled, way):
 def ruled(tmp_path_factory):
     with Running(tmp_path_factory.mktemp("ruled"), {"one": ENTRY, "other": ENTRY}).serving() as gateway:
         yield gateway
+
+
+@pytest.mark.parametrize("way", ["direct", "call_tool", "run_code"])
+async def test_a_confirmation_does_not_outlive_what_it_was_for(ruled, way, era):
+    def entry(tenant, other="a", **keys):
+        rules = {"pid": {"confirm": True, "arguments": {"tenant": {"value": tenant}}}}
+        return {
+            **ENTRY,
+            "stateful": False,
+            **keys,
+            "tools": rules | {"count": {"arguments": {"tenant": {"value": other}}}},
+        }
+
+    async def outcome(change):
+        waiting = Waiting()
+        async with ruled.client("cy", era, on_elicit=waiting.on_elicit) as cy:
+            call = asyncio.create_task(text(cy, *request))
+            await waiting.asked.wait()
+            ruled.servers["asks"] = change
+            await ruled.reload()
+            waiting.answer.set()
+            try:
+                return await call
+            except MCPError as error:
+                return error.message
+
+    request = {
+        "direct": ("asks_pid", {}),
+        "call_tool": ("call_tool", {"name": "asks_pid", "arguments": {}}),
+        "run_code": ("run_code", {"code": "await asks_pid()"}),
+    }[way]
+    ruled.servers["asks"] = entry("ours")
+    ruled.document |= {"search": way == "call_tool", "code": way == "run_code"}
+    await ruled.reload()
+    try:
+        assert "not run" not in await outcome(entry("ours", other="b"))
+        assert "before it was confirmed, so it was not run" in await outcome(entry("theirs"))
+        assert "before it was confirmed, so it was not run" in await outcome(entry("theirs", env={"A": "b"}))
+    finally:
+        del ruled.servers["asks"], ruled.document["search"], ruled.document["code"]
+
+
+async def test_a_document_that_cannot_be_read_costs_only_its_own_tools(tmp_path):
+    is_up, secret = False, "the-secret-in-the-path"
+
+    async def document(request):
+        return web.FileResponse(CRM) if is_up and "crm" in request.path else web.Response(status=503, text=request.path)
+
+    (tmp_path / "invalid.json").write_text("{}")
+    async with RawTestServer(document) as site:
+        remote = {"openapi": str(site.make_url(f"/{secret}/crm.yaml")), "base_url": str(site.make_url("/"))}
+        url = str(site.make_url(f"/{secret}/mcp"))  # the key in a server's URL stays out of the log too
+        down = {"url": url, "reconnect_timeout": 0}
+        servers = {"one": ENTRY, "down": down, "login": {**down, "login": True}}
+        gateway = Running(tmp_path, {**servers, "invalid": {"openapi": "invalid.json"}, "remote": remote})
+        async with AsyncExitStack() as stack:
+            await asyncio.to_thread(stack.enter_context, gateway.serving())  # it asks this loop for the document
+            ann = await stack.enter_async_context(gateway.client("ann"))
+            changes = await stack.enter_async_context(ann.watch(tools=True))
+            assert await prefixes(ann) == {"one", "login"}
+            with pytest.raises(MCPError, match="cannot begin"):
+                await ann.call_tool("login_sign_in")
+            with pytest.raises(MCPError, match="The document of 'remote' cannot be read"):
+                await ann.call_tool("remote_get_customer", {"id": 1})
+            is_up = True
+            await anext(changes)
+            assert await prefixes(ann) == {"one", "login", "remote"}
+
+            gateway.servers["remote"] = {**remote, "prefix": "crm"}
+            assert await gateway.reload() == "SIGHUP: reloaded gateway.json"
+            gateway.servers["again"] = {**remote, "openapi": str(CRM), "prefix": "crm"}
+            assert "was not reloaded: Both" in await gateway.reload()
+    log = gateway.log.read_text()
+    assert [log.count(f"can be read: Server '{key}'") > 0 for key in ("invalid", "remote")] == [True, True]
+    assert secret not in log
+
+
+async def test_the_log_level_changes_with_the_file(ruled):
+    async with ruled.client("cy") as cy:
+        for level, count in (("error", 0), ("warning", 1)):
+            ruled.document["log"] = {"level": level}
+            ruled.servers["other"] = {**ENTRY, "tools": {f"absent_{level}": {"confirm": True}}}
+            assert await ruled.reload() == "SIGHUP: reloaded gateway.json"
+            await prefixes(cy)
+            assert ruled.log.read_text().count(f"'absent_{level}' matches no tool") == count
 
 
 async def test_a_mistake_leaves_the_last_good_file_serving(tmp_path):

@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -14,7 +14,7 @@ import click
 
 from duplex_mcp.cli.gateway_token import mark_serving, stored_key, stored_token
 from duplex_mcp.cli.run import serving_command
-from duplex_mcp.host.logs import notice
+from duplex_mcp.host.logs import notice, set_level
 from duplex_mcp.host.source import LiveSource
 from duplex_mcp.net import is_loopback
 from duplex_mcp.protocol.errors import FORBIDDEN, MCPError
@@ -46,6 +46,8 @@ class GatewaySource(LiveSource):
     no_token: str | None = None
     """The flag that makes every caller the owner."""
     has_backend: bool = False
+    has_level_flag: bool = False
+    """Whether --log-level was given, which wins over the file."""
     chosen_token: str = field(default="", repr=False)
     config: "GatewayConfig" = field(init=False, repr=False)
     """What is being served. A worker that starts later gets this, whatever the file holds by then."""
@@ -71,6 +73,7 @@ class GatewaySource(LiveSource):
                 settings=self.switched_on,
                 port=self.port,
                 to_lock=self._is_inspected(),
+                machine_key=stored_key if self.has_backend else None,
             )
         except ConfigError as error:
             raise _failure(str(error)) from None
@@ -78,10 +81,6 @@ class GatewaySource(LiveSource):
             raise _failure(
                 f"{self.path} has `auth`, and with {self.no_token} no caller signs in. Leave out {self.no_token}"
             )
-        needs_key = config.has_upstream_logins or (hasattr(self, "config") and self.config.has_stored_key)
-        if needs_key and self.has_backend and not config.settings.secret_keys:
-            settings = config.settings.model_copy(update={"secret_keys": [stored_key()]})
-            return replace(config, settings=settings, has_stored_key=True)
         return config
 
     def _is_inspected(self) -> bool:
@@ -95,7 +94,7 @@ class GatewaySource(LiveSource):
     def defaults(self) -> dict[str, object]:
         settings = self.config.settings
         log = settings.log.given() if settings.log else {}
-        flags = {"log_level": log.get("level"), "log_format": log.get("format")}
+        flags = {"log_format": log.get("format")}
         if self.no_token != "--stdio":
             flags |= {"access_log": log.get("access"), "drain_delay": settings.drain_delay}
         return {name: value for name, value in flags.items() if value is not None}
@@ -116,7 +115,12 @@ class GatewaySource(LiveSource):
 
     def server(self) -> "Server":
         self.gateway = self.build(self.config)
+        self._set_log_level()
         return self.gateway.server
+
+    def _set_log_level(self) -> None:
+        if not self.has_level_flag:
+            set_level(self.config.settings.log.level if self.config.settings.log else None)
 
     def for_http(self) -> "Application":
         from duplex_mcp.host.applications import Application
@@ -162,6 +166,7 @@ class GatewaySource(LiveSource):
             loop = state_of(self.gateway.server).running_services().spawner.loop
             asyncio.run_coroutine_threadsafe(apply_change(self.gateway, self.config, config), loop).result()
         self.config = config
+        self._set_log_level()
 
     def _owner_token(self) -> str | None:
         return None if self.no_token else self.chosen_token or stored_token()
@@ -239,6 +244,7 @@ def gateway(
         switched_on={key: True for key, is_on in {"search": search, "code": code}.items() if is_on},
         no_token="--stdio" if site["stdio"] else "--no-auth" if no_auth else None,
         has_backend=site["backend"] is not None,
+        has_level_flag=site["log_level"] is not None,
     )
     if source.no_token == "--no-auth" and not is_loopback(site["host"]):
         raise _failure(f"--no-auth works only on a loopback address, and not on {site['host']!r}")

@@ -1,34 +1,35 @@
-"""`duplex-mcp gateway --check`: who may use what. It starts no command, sends no request and prints no secret."""
+"""`duplex-mcp gateway --check`: who may use what. It calls no tool and prints no secret."""
 
 import asyncio
-from collections.abc import Collection, Iterator, Sequence
+import subprocess
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import click
 
 from duplex_mcp.client import Client
 from duplex_mcp.gateway.config import models
-from duplex_mcp.gateway.config.builder import build
+from duplex_mcp.gateway.config.builder import Gateway, build
 from duplex_mcp.gateway.config.values import Entry, GatewayConfig
+from duplex_mcp.limits import Limits
 from duplex_mcp.logs import escape_controls
 from duplex_mcp.openapi.document import is_web
 from duplex_mcp.protocol.errors import MCPError
+from duplex_mcp.protocol.jsonrpc import META_PARTIAL
+from duplex_mcp_types.method_names import TOOLS_LIST
 
 WEAK_TOKEN_LENGTH = 16
+LIST_SECONDS = 15.0
 
 
 def check_file(config: GatewayConfig) -> bool:
-    """Print the report. False if the gateway would not serve every entry that is turned on."""
+    """Print the report. False if an entry that is turned on would not be served, or a guard names no tool."""
     problems = [f"Left out: {problem}" for problem in config.problems.values()]
-    for key, entry in config.entries.items():
-        try:
-            if entry.source.kind != "server" and not is_web(entry.source.target):
-                asyncio.run(_list_tools(config, key))
-        except (ImportError, MCPError, OSError, ValueError) as error:
-            problems.append(f"Server {key!r}: {error}")
+    unchecked: list[str] = []
     try:
         build(config)
-    except (ImportError, OSError, ValueError) as error:
+        asyncio.run(_try_entries(config, problems, unchecked))
+    except (ImportError, MCPError, OSError, ValueError) as error:
         problems.append(f"{config.path}: {error}")
     if not config.entries:
         problems.append(f"{config.path} has no server that can be used")
@@ -42,6 +43,8 @@ def check_file(config: GatewayConfig) -> bool:
             _say(f"Warning: the token of {name} has under {WEAK_TOKEN_LENGTH} characters, and could be guessed", True)
     if not config.settings.url and config.has_upstream_logins:
         _say("Warning: without `url`, only a user on this machine can sign in to a server that has `login`", True)
+    if unchecked:
+        _say(f"The rules of {', '.join(unchecked)} were not checked, since the tools there could not be listed.")
     for problem in problems:
         _say(problem, True)
     if not problems:
@@ -49,16 +52,61 @@ def check_file(config: GatewayConfig) -> bool:
     return not problems
 
 
-async def _list_tools(config: GatewayConfig, key: str) -> None:
-    """Read an entry's document or folder, and have its rules that match nothing logged."""
+async def _try_entries(config: GatewayConfig, problems: list[str], unchecked: list[str]) -> None:
+    """Read the local documents and folders, and compare each entry's rules with its tools."""
+    local = {key: each for key, each in config.entries.items() if _is_local(each)}
+    async with (gateway := _open_gateway(config, local)).server.running():  # which finds two tools with one name
+        unread = await gateway.unread_documents()
+    problems += unread.values()
+    keys = [key for key, each in config.entries.items() if each.tools.keys() - {"*"} and key not in unread]
+    for key, unmatched in zip(keys, await asyncio.gather(*(_unmatched(config, key) for key in keys)), strict=True):
+        unchecked += [key] if unmatched is None else []
+        problems += [
+            f"Server {key!r} has no tool {name!r}, so its rule guards nothing. Correct the name, or remove the rule"
+            for name in unmatched or ()
+            if _is_guard(name, config.entries[key].tools[name])
+        ]
+
+
+def _is_local(entry: Entry) -> bool:
+    return entry.source.kind != "server" and not is_web(entry.source.target)
+
+
+def _is_guard(name: str, tool: models.Tool) -> bool:
+    """A pattern may be there for tools that do not exist yet, so one that matches nothing is only logged."""
+    hides = any(each.is_fixed or each.hidden for each in tool.arguments.values())
+    return {"*", "?"}.isdisjoint(name) and bool(tool.allow is not None or tool.confirm or not tool.enabled or hides)
+
+
+async def _unmatched(config: GatewayConfig, key: str) -> list[str] | None:
+    """The keys of an entry's rules that match none of its tools. None if those cannot be listed."""
     entry = config.entries[key]
-    tools = {pattern: tool.model_copy(update={"allow": None}) for pattern, tool in entry.tools.items()}
-    alone = replace(config, entries={key: replace(entry, allow=None, tools=tools)})
-    server = build(replace(alone, settings=models.Settings(), has_stored_key=False)).server
-    async with server.running(), Client(server) as client:
-        if entry.source.kind == "openapi":
-            async for _ in client.iter_tools():
-                pass
+    if entry.source.options.get("login"):
+        return None
+    if entry.source.kind == "server" and isinstance(entry.source.target, list):  # what it prints may hold a secret
+        quiet = {**entry.source.options, "stderr": subprocess.DEVNULL}
+        entry = replace(entry, source=replace(entry.source, options=quiet))
+    gateway = _open_gateway(config, {key: entry})
+    async with Client(gateway.server) as client:
+        params: dict[str, object] | None = {}
+        while params is not None and entry.source.kind != "skills":
+            page = await client.request_raw(TOOLS_LIST, params)
+            if page.get("_meta", {}).get(META_PARTIAL):
+                return None
+            params = {"cursor": page["nextCursor"]} if page.get("nextCursor") else None
+    [mount] = gateway.mounts_of(gateway.sources[key])
+    return [name for name in entry.tools if mount.tools and mount.tools.is_unmatched(name)]
+
+
+def _open_gateway(config: GatewayConfig, entries: Mapping[str, Entry]) -> Gateway:
+    """These entries alone, with nobody kept from any tool."""
+
+    def opened(entry: Entry) -> Entry:
+        tools = {pattern: tool.model_copy(update={"allow": None}) for pattern, tool in entry.tools.items()}
+        return replace(entry, allow=None, tools=tools)
+
+    config = replace(config, settings=models.Settings(), entries={key: opened(each) for key, each in entries.items()})
+    return build(config, limits=Limits(provider_timeout=LIST_SECONDS))
 
 
 def _entrants(auth: models.Auth | None) -> Iterator[tuple[str, str]]:

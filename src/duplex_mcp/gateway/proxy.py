@@ -180,6 +180,7 @@ class Proxy(Provider, ForwardsSkills):
             if upstream.logins:
                 from duplex_mcp.gateway.login.dialog import own_tools
 
+                await upstream.logins.store.claim_backend()
                 upstream.own_tools = own_tools(upstream)
             await upstream.start()
             yield upstream

@@ -44,6 +44,12 @@ class LogOptions:
             upstreams.setLevel((self.level or "info").upper())
 
 
+def set_level(level: str | None) -> None:
+    """With None, as without `--log-level`: warnings, and what the upstreams print."""
+    logging.getLogger().setLevel((level or "warning").upper())
+    logging.getLogger("duplex_mcp.upstream").setLevel((level or "info").upper())
+
+
 def is_json() -> bool:
     return logging.lastResort is not None and isinstance(logging.lastResort.formatter, JSONFormatter)
 

@@ -44,7 +44,7 @@ class ServerSource(ABC):
         return Path.cwd()
 
     def defaults(self) -> Mapping[str, object]:
-        """Values for the flags that were not given: any of log_level, log_format, access_log and drain_delay."""
+        """Values for the flags that were not given: any of log_format, access_log and drain_delay."""
         return {}
 
     def metrics_tokens(self) -> Collection[str]:

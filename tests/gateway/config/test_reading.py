@@ -16,6 +16,7 @@ from duplex_mcp.gateway.config import models
 from duplex_mcp.openapi import OpenAPI
 from duplex_mcp.server.features.base import KINDS
 from tests.cli.running import cli_here, error_of
+from tests.gateway.gateways import BARE
 from tests.support.needs import ROOT
 
 SECRET = "s3cret-0123456789abcdef"
@@ -185,7 +186,7 @@ def test_each_option_of_a_provider_is_a_key_or_needs_python():
         options = {
             name for name, each in inspect.signature(provider).parameters.items() if each.kind == each.KEYWORD_ONLY
         }
-        assert options - model.model_fields.keys() <= needs_python | {"inherit_env"}
+        assert options - model.model_fields.keys() <= needs_python | {"inherit_env", "_machine_key"}
 
 
 def test_an_entry_wins_over_the_flags_and_roots_are_shared_only_with_one_user(read):
@@ -260,6 +261,8 @@ def test_an_entry_that_cannot_be_started_is_left_out_and_fails_the_check_and_the
         "no_certificate": {"url": "https://a.example.com", "ssl": "absent.pem"},
         "bad_url": {"url": f"https://ann:{SECRET}/@a.example.com"},
         "bad_base_url": {"openapi": str(CRM), "base_url": f"ftp://ann:{SECRET}@a.example.com"},
+        "plain_login": {"url": f"http://a.example.com/{SECRET}/mcp", "login": True},
+        "no_scheme": {"openapi": str(CRM), "base_url": f"a.example.com/{SECRET}"},
         "no_document": {"openapi": "gateway.json"},
     }
     done = cli_here("gateway", path := write({"mcpServers": entries}), "--check")
@@ -283,6 +286,23 @@ def test_check_reports_a_rule_that_matches_nothing_in_a_document(write, caplog):
     assert done.returncode == 0 and "'dlete_*' matches no tool" in caplog.text
 
 
+@pytest.mark.parametrize("rule", [{"allow": []}, {"confirm": True}, {"enabled": False}, {"description": "a"}])
+def test_check_fails_if_a_guard_names_no_tool_of_its_server(write, caplog, rule):
+    entry = {"command": BARE, "tools": {"crsh": rule, "pid": rule, "drop_*": rule}}
+    done = cli_here(
+        "gateway", write({"auth": {"users": {"ann": {"token": SECRET}}}, "mcpServers": {"db": entry}}), "--check"
+    )
+    assert "'crsh' matches no tool" in caplog.text and "'drop_*' matches no tool" in caplog.text
+    problems = [] if "description" in rule else ["Server 'db' has no tool 'crsh'"]
+    assert (done.returncode, [line.split(",")[0] for line in done.stderr.splitlines()]) == (len(problems), problems)
+
+
+def test_check_finds_two_documents_with_the_same_names(write):
+    entry = {"openapi": str(CRM), "base_url": "https://a.example.com", "prefix": ""}
+    done = cli_here("gateway", write({"mcpServers": {"a": entry, "b": entry}}), "--check")
+    assert done.returncode == 1 and "have the tool 'get_customer'" in done.stderr
+
+
 def test_check_prints_who_may_use_what(write):
     members = f", users: {{ann: {{email: a@example.com, groups: [data]}}, ci: {{token: {SECRET}}}}}"
     text = (
@@ -290,7 +310,7 @@ def test_check_prints_who_may_use_what(write):
         + f"""
 mcpServers:
   db:
-    command: db
+    command: no-such-db
     args: [{SECRET}]
     allow: [data, ci]
     tools:
@@ -321,6 +341,7 @@ mcpServers:
           closed    nobody
           old       nobody: it is turned off
 
+        The rules of db were not checked, since the tools there could not be listed.
         gateway.yaml is valid.
     """)
         + "\n"

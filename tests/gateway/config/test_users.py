@@ -194,6 +194,7 @@ async def test_a_stored_key_stands_in_for_secret_keys_but_not_for_two_machines(w
         source = GatewaySource(path=path, port=None, options={}, has_backend=True)
         server = source.build(source.read()).server
         state_of(server).use_backend(redis.url)
+        assert not state_of(server).secret_keys  # which would seal the gateway's own logins and request state anew
         async with server.running():
             return await state_of(server).backend.get("gateway-key:1")
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+import asyncio
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
@@ -14,18 +12,16 @@ from duplex_mcp.extensions.audit import Audit
 from duplex_mcp.gateway.config import models
 from duplex_mcp.gateway.config.values import Entry, GatewayConfig
 from duplex_mcp.limits import Limits
-from duplex_mcp.protocol.errors import INTERNAL_ERROR, MCPError
 from duplex_mcp.server.extension import Extension
 from duplex_mcp.server.features.base import Provider
+from duplex_mcp.server.features.catalog import providers_in
+from duplex_mcp.server.features.include import Mount
 from duplex_mcp.server.server import Server, state_of
 
 if TYPE_CHECKING:
     from duplex_mcp.gateway.config.users import Users
 
 EXTENSION_KEYS = ("search", "code")
-
-_KEY_RECORD = "gateway-key:1"
-_KEY_RECORD_SECONDS = 90 * 86_400  # as long as a login at an upstream lasts
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +38,18 @@ class Gateway:
     audit: Audit
     """It is there even with no `audit`, so that a reload can switch it on with no call unrecorded."""
 
+    def mounts_of(self, source: Provider) -> list[Mount]:
+        mounts = state_of(self.server).catalog.wraps
+        return [mount for mount in mounts if any(each is source for each in providers_in(mount))]
+
+    async def unread_documents(self) -> dict[str, str]:
+        """While it runs: why each OpenAPI document that cannot be read is left out, by its entry's key."""
+        from duplex_mcp.gateway.config.api import OpenAPI
+
+        apis = {key: each for key, each in self.sources.items() if isinstance(each, OpenAPI)}
+        await asyncio.gather(*(each.tried.wait() for each in apis.values()))
+        return {key: each.problem for key, each in apis.items() if each.problem}
+
 
 def build(config: GatewayConfig, *, limits: Limits | None = None) -> Gateway:
     settings, users, auth = config.settings, None, None
@@ -56,32 +64,17 @@ def build(config: GatewayConfig, *, limits: Limits | None = None) -> Gateway:
         "gateway",
         version=metadata.version("duplex-mcp"),
         auth=auth,
-        lifespan=partial(_claim_backend, settings.secret_keys[0]) if config.has_stored_key else None,
         limits=limits or Limits(**dict[str, Any](settings.limits)),
         secret_keys=settings.secret_keys,
         extensions=[audit, *extensions.values()],
     )
-    sources = {key: entry.source.make() for key, entry in config.entries.items()}
+    sources = {key: entry.source.make(key) for key, entry in config.entries.items()}
     for key, entry in config.entries.items():
         try:
             server.include(sources[key], **include_options(entry, config, users))
         except ValueError as error:
             raise ValueError(f"Server {key!r}: {error}") from None
     return Gateway(server, users, sources, extensions, audit)
-
-
-@asynccontextmanager
-async def _claim_backend(key: str, server: Server) -> AsyncIterator[None]:
-    """Refuse to start with another stored key than the backend's logins have. Each gateway would end the other's."""
-    backend, mark = state_of(server).backend, hashlib.sha256(f"{_KEY_RECORD} {key}".encode()).hexdigest().encode()
-    await backend.add(_KEY_RECORD, mark, ttl=_KEY_RECORD_SECONDS)
-    if not await backend.replace(_KEY_RECORD, mark, mark, ttl=_KEY_RECORD_SECONDS):
-        raise MCPError(
-            INTERNAL_ERROR,
-            "This Redis holds users' logins under another gateway's key: give the file `secret_keys`. "
-            "To keep those logins, add the key from that gateway's file gateway-key.",
-        )
-    yield
 
 
 def audit_options(settings: models.Settings) -> dict[str, Any]:

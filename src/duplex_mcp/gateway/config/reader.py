@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -45,6 +45,7 @@ def read_gateway_file(
     settings: Mapping[str, object] | None = None,
     port: int | None = None,
     to_lock: bool = False,
+    machine_key: Callable[[], str] | None = None,
 ) -> GatewayConfig:
     """Read and check a gateway's file. Nothing is started.
 
@@ -54,6 +55,7 @@ def read_gateway_file(
         settings: Keys for the top of the file, where it lacks them or has them off.
         port: The gateway's own, which no entry may lead back to.
         to_lock: Leave out all that depends on who calls or on the lock, so that it lists every tool and needs no token.
+        machine_key: Gives the key for users' logins at upstreams. It is asked only if the file has no `secret_keys`.
 
     Raises:
         ConfigError: A key of the gateway's has a mistake. An entry that only cannot be started goes to `problems`.
@@ -66,8 +68,8 @@ def read_gateway_file(
     file = HostFile(path, document)
     try:
         layout = Layout(path, find_mapping(document), file, repeats, settings or {})
-        reader = _Reader(path, file, layout, defaults or {}, port, os.pathsep.join([*above, str(path)]))
-        return reader.read(to_lock)
+        served = os.pathsep.join([*above, str(path)])
+        return _Reader(path, file, layout, defaults or {}, port, served, machine_key).read(to_lock)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
 
@@ -80,6 +82,7 @@ class _Reader:
     defaults: Mapping[str, Any]
     port: int | None
     served: str
+    machine_key: Callable[[], str] | None
     names_by_entry: dict[str, set[str]] = field(default_factory=dict)
     """The environment variables that each entry reads."""
 
@@ -95,7 +98,7 @@ class _Reader:
                 if (source := self._source(name, model, variables, has_auth)) is None:
                     disabled.append(name)
                     continue
-                source.make()  # which checks its options
+                source.make(name)  # which checks its options
                 tools = _tools(model, variables, to_lock)
             except (ImportError, OSError, TypeError, ValueError) as error:
                 problems[name] = f"Server {name!r}: {error}"
@@ -224,7 +227,8 @@ class _Reader:
             options |= {} if server.inherit_env is None else {"inherit_env": server.inherit_env}
         if login := chosen.pop("login", None):
             url_of_gateway = _expanded(self.layout.settings.url, "url", self.file.variables)
-            chosen["login"] = UpstreamLogin(gateway_url=url_of_gateway, **login.given())
+            key = self.machine_key() if self.machine_key and not self.layout.settings.secret_keys else None
+            chosen["login"] = UpstreamLogin(gateway_url=url_of_gateway, _machine_key=key, **login.given())
         return Source("server", server.target, options | chosen)
 
     def _without_secrets(self, name: str, source: Source, settings: models.Settings) -> Source:

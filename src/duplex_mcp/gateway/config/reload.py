@@ -19,9 +19,9 @@ from duplex_mcp.gateway.options import logger
 from duplex_mcp.gateway.proxy import Proxy
 from duplex_mcp.protocol.errors import FORBIDDEN, INVALID_PARAMS, RESOURCE_NOT_FOUND, MCPError
 from duplex_mcp.server import registration
-from duplex_mcp.server.features.base import KINDS, Provider
-from duplex_mcp.server.features.catalog import Catalog, providers_in
+from duplex_mcp.server.features.base import KINDS
 from duplex_mcp.server.features.include import Mount
+from duplex_mcp.server.features.translation import ArgumentChanges
 from duplex_mcp.server.runtime.call import Call
 from duplex_mcp.server.runtime.revocations import RIGHTS_CHANGED
 from duplex_mcp.server.runtime.services import Services
@@ -40,23 +40,27 @@ def check_change(old: GatewayConfig, new: GatewayConfig) -> None:
     before, after = _fixed_settings(old.settings), _fixed_settings(new.settings)
     if key := next((key for key in before if before[key] != after[key]), None):
         raise ConfigError(f"a change to {key} needs a restart")
-    # A server needs no trial, since its Proxy starts even while it is down.
-    untried = {
-        key: entry
-        for key, entry in new.entries.items()
-        if entry.source.kind != "server" and not _keeps_source(key, old, new)
-    }
+    # A server needs no trial, since its Proxy starts even while it is down. The other entries' names may clash.
+    tried = {key: entry for key, entry in new.entries.items() if entry.source.kind != "server"}
 
     async def try_out() -> None:
-        async with build(replace(new, entries=untried)).server.running():
-            pass
+        async with (gateway := build(replace(new, entries=tried))).server.running():
+            for key, problem in (await gateway.unread_documents()).items():
+                if not _keeps_source(key, old, new):
+                    raise ConfigError(problem)
 
     try:
         build(new)
-        if untried or _changed_extensions(old, new):
+        if _changed_extensions(old, new) or any(_names_of(key, old) != _names_of(key, new) for key in tried):
             asyncio.run(try_out())
     except (ImportError, MCPError, OSError, ValueError) as error:
         raise ConfigError(str(error)) from None
+
+
+def _names_of(key: str, config: GatewayConfig) -> object:
+    """All that decides what an entry's features are called."""
+    entry = config.entries.get(key)
+    return entry and (entry.source, entry.prefix, {each: tool.name for each, tool in entry.tools.items() if tool.name})
 
 
 def _fixed_settings(settings: models.Settings) -> dict[str, object]:
@@ -69,7 +73,8 @@ def _fixed_settings(settings: models.Settings) -> dict[str, object]:
         "`url`": settings.url,
         "`secret_keys`": settings.secret_keys,
         "`limits`": settings.limits,
-        "`log`": settings.log,
+        "`log.format`": settings.log and settings.log.format,
+        "`log.access`": settings.log and settings.log.access,
         "`drain_delay`": settings.drain_delay,
     }
 
@@ -122,19 +127,19 @@ async def _sign_out(names: set[str], gateway: Gateway, config: GatewayConfig, se
 
 def _replace_entries(gateway: Gateway, old: GatewayConfig, new: GatewayConfig, services: Services) -> None:
     """Include every entry anew, in the file's order. One whose source is the same keeps its provider."""
-    server, catalog = gateway.server, state_of(gateway.server).catalog
+    server, catalog, mounts_of = gateway.server, state_of(gateway.server).catalog, gateway.mounts_of
     earlier = dict(gateway.sources)
-    mounts = [mount for source in earlier.values() for mount in _mounts_of(source, catalog)]
+    mounts = [mount for source in earlier.values() for mount in mounts_of(source)]
     sources = {
-        key: earlier[key] if _keeps_source(key, old, new) and _mounts_of(earlier[key], catalog) else entry.source.make()
+        key: earlier[key] if _keeps_source(key, old, new) and mounts_of(earlier[key]) else entry.source.make(key)
         for key, entry in new.entries.items()
     }
     try:
         for key, entry in new.entries.items():
             server.include(sources[key], **include_options(entry, new, gateway.users))
-    except Exception:  # such as a lock file that has been removed since the check
+    except Exception:  # such as a clash of names
         for source in sources.values():
-            for mount in [each for each in _mounts_of(source, catalog) if each not in mounts]:
+            for mount in [each for each in mounts_of(source) if each not in mounts]:
                 catalog.unmount(mount)
         raise
     for mount in mounts:
@@ -146,17 +151,18 @@ def _replace_entries(gateway: Gateway, old: GatewayConfig, new: GatewayConfig, s
     gateway.sources.update(sources)
 
 
-def _mounts_of(source: Provider, catalog: Catalog) -> list[Mount]:
-    return [mount for mount in catalog.wraps if any(each is source for each in providers_in(mount))]
-
-
 async def _stop_if_refused(call: Call, gateway: Gateway, services: Services) -> None:
-    """End a running call that its caller could no longer make."""
+    """End a running call that its caller could no longer make as it was made."""
     caller = call.exchange.caller
     is_refused = bool(gateway.users and caller.principal and not gateway.users.still_admits(caller))
-    if (is_refused or await _is_refused(call, services)) and not call.over:
-        logger.warning("A call of %s was stopped, since the changed file no longer allows it", caller.owner)
+    if is_refused or await _is_refused(call, services):
         problem = "The gateway no longer allows this call, so it was stopped. It may have had its effect."
+    elif name := _outdated_tool(call, gateway):
+        problem = f"The gateway changed {name!r} before it was confirmed, so it was not run. Call it again."
+    else:
+        return
+    if not call.over:
+        logger.warning("A call of %s was stopped, since the changed file no longer allows it", caller.owner)
         call.cancel(MCPError(FORBIDDEN, problem))
 
 
@@ -167,3 +173,17 @@ async def _is_refused(call: Call, services: Services) -> bool:
         except MCPError as error:
             return error.code in _REFUSALS and not error.upstream
     return any([await _is_refused(inner, services) for inner in call.inner])
+
+
+def _outdated_tool(call: Call, gateway: Gateway) -> str | None:
+    """The tool whose confirmation is open, if its name now stands for another server, tool or fixed argument."""
+    if (feature := call.feature) and feature.confirm and not call.has_run:
+        own_name, mounts = feature.original.name, gateway.mounts_of(feature.mount.source.wraps[0])
+        if _meaning(feature.mount, own_name) not in [_meaning(mount, own_name) for mount in mounts]:
+            return str(feature.name)
+    return next((name for inner in call.inner if (name := _outdated_tool(inner, gateway))), None)
+
+
+def _meaning(mount: Mount, tool: str) -> object:
+    changes = mount.tools.argument_changes(tool) if mount.tools else ArgumentChanges({}, {}, {}, frozenset())
+    return mount.outer_name("tool", tool), changes._replace(descriptions={})

@@ -23,12 +23,12 @@ class Source:
     digest: str = ""
     """Of the OpenAPI document, if that is a file."""
 
-    def make(self) -> Provider:
-        """A new provider. Nothing is started or fetched."""
+    def make(self, key: str) -> Provider:
+        """A new provider for the entry with this key. Nothing is started or fetched."""
         if self.kind == "openapi":
-            from duplex_mcp.openapi import OpenAPI
+            from duplex_mcp.gateway.config.api import OpenAPI
 
-            return OpenAPI(str(self.target), **self.options)
+            return OpenAPI(key, str(self.target), self.options)
         if self.kind == "skills":
             from duplex_mcp.extensions.skills import Skills
 
@@ -65,8 +65,6 @@ class GatewayConfig:
     problems: Mapping[str, str]
     """Why each entry that cannot be used is left out, by its key."""
     disabled: tuple[str, ...]
-    has_stored_key: bool = False
-    """Whether `secret_keys` is the key that the command keeps on this machine, as the file has none."""
     files: tuple[Path, ...] = field(compare=False)
     """This file, and the others whose content is part of this value."""
 

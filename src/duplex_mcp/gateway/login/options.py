@@ -44,6 +44,8 @@ class UpstreamLogin:
     assume_pkce: bool = False
     allow_tenant_alias: bool = False
     dpop: bool = False
+    _machine_key: str | None = field(default=None, repr=False)
+    """What `duplex-mcp gateway` seals these logins with, and nothing else, where its file has no `secret_keys`."""
 
     def __post_init__(self) -> None:
         from duplex_mcp.client.oauth.discovery import url_option

@@ -4,6 +4,7 @@ A user has at most one login and one link. Both change only under that user's lo
 """
 
 import asyncio
+import hashlib
 import json
 import secrets
 import time
@@ -18,7 +19,7 @@ from duplex_mcp.client.oauth.discovery import AuthorizationServer, Discovery, Pr
 from duplex_mcp.client.oauth.storage import Grant, GrantTerms, Record
 from duplex_mcp.gateway.options import ProxyOptions, UpstreamError, digest, logger
 from duplex_mcp.gateway.pool import is_user
-from duplex_mcp.protocol.errors import UNAVAILABLE, MCPError, limit_exceeded
+from duplex_mcp.protocol.errors import INTERNAL_ERROR, UNAVAILABLE, MCPError, limit_exceeded
 from duplex_mcp.server.runtime.messenger import worker_named_in
 from duplex_mcp.server.runtime.sealing import Keyring
 
@@ -29,6 +30,7 @@ LOCK_WAIT = 45.0
 POLL_SECONDS = 0.05
 
 _PREFIX = "gateway-login:1"
+_KEY_RECORD = "gateway-key:1"
 _SHARDS = "0123456789abcdef"  # the list of users is split by the first character of their keys
 
 
@@ -93,6 +95,8 @@ class LoginStore:
 
     def __init__(self, options: ProxyOptions, backend: Backend, keyring: Keyring, worker: str = "") -> None:
         assert options.login
+        self._machine_key = options.login._machine_key
+        keyring = Keyring([self._machine_key.encode()], backend) if self._machine_key else keyring
         if backend.shared and not keyring.has_own_keys:
             raise ValueError(
                 f"The upstream server {options.name!r} has `login`, whose tokens a shared backend keeps only under "
@@ -104,6 +108,18 @@ class LoginStore:
         self._name = options.name
         self.keyring = keyring
         self._worker = worker
+
+    async def claim_backend(self) -> None:
+        """Refuse to start with another machine's key than the stored logins have. Each would end the other's."""
+        if self._machine_key:
+            mark = hashlib.sha256(f"{_KEY_RECORD} {self._machine_key}".encode()).hexdigest().encode()
+            await self.backend.add(_KEY_RECORD, mark, ttl=LOGIN_SECONDS)
+            if not await self.backend.replace(_KEY_RECORD, mark, mark, ttl=LOGIN_SECONDS):
+                raise MCPError(
+                    INTERNAL_ERROR,
+                    "This Redis holds users' logins under another gateway's key: give the file `secret_keys`. "
+                    "To keep those logins, add the key from that gateway's file gateway-key.",
+                )
 
     def _key(self, *parts: str) -> str:
         return ":".join([_PREFIX, self.id, *parts])

@@ -159,9 +159,10 @@ class ToolRules:
         self.lock = lock
         self._label = label
         self._prefix = prefix
+        self._is_plain = plain
         matches = []
         for key, rule in _parsed(rules).items():
-            key = with_underscores(key, keep="*?") if plain else key
+            key = self._key_for(key)
             matches.append(_Match(key, _compiled(key), rule))
         # The most specific comes last, and so has the last word.
         matches.sort(key=lambda each: (each.is_exact, len(_WILDCARD.sub("", each.key))))
@@ -177,6 +178,9 @@ class ToolRules:
         self._changed: dict[str, tuple[JSONObject, ChangedTool]] = {}
         self._unmatched = {(each.key, name) for each in matches for name in (None, *each.rule.arguments)}
         self._reported: set[str] = set()
+
+    def _key_for(self, given: str) -> str:
+        return with_underscores(given, keep="*?") if self._is_plain else given
 
     def _add(self, match: _Match) -> None:
         key, _, rule = match
@@ -335,6 +339,10 @@ class ToolRules:
         return changed._replace(withheld="lock")
 
     # Reports
+
+    def is_unmatched(self, key: str) -> bool:
+        """Whether the rule that was given under this key has matched no tool so far."""
+        return (self._key_for(key), None) in self._unmatched
 
     def report_unmatched(self) -> None:
         """Called when every tool of the source has been through `apply`."""
