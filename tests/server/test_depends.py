@@ -7,6 +7,7 @@ import sys
 import threading
 from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
+from functools import wraps
 from typing import Annotated
 
 import fastapi
@@ -232,6 +233,102 @@ async def test_an_answer_is_checked_with_its_own_caller(server, connect, era, yi
         with pytest.raises(MCPError, match="Admins only"):
             await client.call_tool("wipe")
     assert wiped == [True]
+
+
+@pytest.mark.parametrize("kind", ["async", "thread", "on a generator"])
+async def test_a_guard_that_did_not_ask_who_calls_is_checked_again(server, era, kind):
+    banned, wiped = [], []
+
+    async def on_loop(ctx: Context):
+        await asyncio.sleep(0)
+        if banned and ctx.principal.subject in banned:
+            raise ToolError("Banned")
+        yield
+
+    @contextmanager
+    def in_thread():
+        if banned:
+            raise ToolError("Banned")
+        yield
+
+    def connection():
+        yield
+
+    def plain(_=Depends(connection)):
+        if banned:
+            raise ToolError("Banned")
+
+    guard = {"async": on_loop, "thread": in_thread, "on a generator": plain}[kind]
+
+    @server.tool
+    async def wipe(ctx: Context, _=Depends(guard)) -> None:
+        await ctx.elicit("Sure?", bool)
+        wiped.append(True)
+
+    def ban(request):
+        return banned.append("ann") or {"value": True}
+
+    async with Client(server, revision=era, principal=Principal("ann"), on_elicit=ban) as client:
+        with pytest.raises(MCPError, match="Banned"):
+            await client.call_tool("wipe")
+    assert not wiped
+
+
+async def test_a_lock_that_refuses_nobody_is_not_taken_again(server, era):
+    lock = asyncio.Lock()
+
+    async def locked():
+        if lock is None:
+            raise RuntimeError("Not started")
+        async with lock:
+            try:
+                yield
+            except KeyError as error:
+                raise ToolError("Rolled back") from error
+
+    @server.tool
+    async def work(ctx: Context, _=Depends(locked)) -> str:
+        return (await ctx.elicit("Sure?", bool)).action
+
+    async with Client(server, revision=era, on_elicit=yes) as client:
+        assert await text(client, "work") == "accept"
+
+
+async def test_a_cache_gets_nobody_past_a_generator(server):
+    cache, allowed = {}, [True]
+
+    def require_staff():
+        if not allowed:
+            raise ToolError("Staff only")
+
+    def opened():
+        yield require_staff()
+
+    server.tool(lambda _=Depends(opened): "secret", name="salaries")
+
+    @server.use
+    async def caching(ctx, call_next):
+        if ctx.method not in cache:
+            cache[ctx.method] = await call_next()
+        return cache[ctx.method]
+
+    async with Client(server) as client:
+        assert await text(client, "salaries") == "secret"
+        allowed.clear()
+        assert await text(client, "salaries") == "Staff only"
+
+
+async def test_values_that_go_by_position_keep_their_places(server):
+    def ordered(first="default", second=Depends(lambda: "given"), /):
+        return f"{first} {second}"
+
+    def named(first="default", second=Depends(lambda: "given")):
+        return f"{first} {second}"
+
+    wrapper = wraps(named)(lambda *args: named(*args))
+    server.tool(lambda a=Depends(ordered), b=Depends(wrapper): f"{a}, {b}", name="both")
+    async with Client(server) as client:
+        assert await text(client, "both") == "default given, default given"
 
 
 async def test_overrides_reach_nested_dependencies_and_included_servers(server):

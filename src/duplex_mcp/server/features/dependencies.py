@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import builtins
+import dis
 import inspect
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import (
     AbstractAsyncContextManager,
@@ -98,6 +101,12 @@ class _FromHost(NamedTuple):
     name: str
 
 
+class _Default(NamedTuple):
+    """The default of a positional parameter, which keeps the place of those after it."""
+
+    value: object
+
+
 @dataclass(eq=False, slots=True)
 class _Step:
     """One run of a dependency. A source of None stands for the context."""
@@ -105,6 +114,8 @@ class _Step:
     function: Callable[..., Any]
     is_async: bool
     yields: bool
+    has_refusal: bool
+    """Whether its code raises a refusal, before its `yield` if it has one."""
     sources: list[tuple[Parameter, _Source]]
     reads_caller: bool | None = None
     """Whether it has ever asked who the caller is. None until it has run."""
@@ -117,16 +128,37 @@ class _Step:
 
     @property
     def may_refuse(self) -> bool:
-        """Whether a check of access runs it.
+        """Whether a later step of a call runs it again.
 
-        One that opens something runs only if the caller matters to it, since it may be a lock that the call holds.
+        One that opens something may be a lock that the call still holds, so it runs only if it may be a guard too.
         """
         steps = [*self.with_inner()]
         from_host = any(isinstance(source, _FromHost) for step in steps for _, source in step.sources)
-        return from_host or any(step.reads_caller is not False for step in steps) or not any(s.yields for s in steps)
+        is_guard = self.has_refusal or from_host or any(step.reads_caller is not False for step in steps)
+        return is_guard or not any(step.yields for step in steps)
 
 
-_Source: TypeAlias = _Step | _FromHost | None
+_Source: TypeAlias = _Step | _FromHost | _Default | None
+
+
+_FAULTS = {name for name in vars(builtins) if name.endswith("Error")} - {"PermissionError"}
+
+
+def _has_refusal(function: object) -> bool:
+    """Whether a `raise` before the `yield` names something other than a built-in error, which only reports a fault.
+
+    A guard may go by a context variable, or ask who calls only on some days. Watching it run would not show that.
+    """
+    if not (code := getattr(function, "__code__", None)):
+        return False
+    lines = [(each, each.positions.lineno or 0) for each in dis.get_instructions(code) if each.positions]
+    # The low bits of RESUME's argument are 1 after a `yield`, and 3 after an `await`.
+    yields = [line for each, line in lines if each.opname == "RESUME" and (each.arg or 0) & 3 == 1]
+    raises = {line for each, line in lines if each.opname == "RAISE_VARARGS" and each.arg}
+    faults = {
+        line for each, line in lines if each.opname == "LOAD_ASSERTION_ERROR" or _FAULTS & {*each.argrepr.split()}
+    }
+    return any(line <= max(yields, default=math.inf) for line in raises - faults)
 
 
 class _Plan:
@@ -170,6 +202,8 @@ class _Plan:
             except UnresolvedAnnotationError:
                 if "Depends" in str(parameter.annotation):
                     raise
+            if signature.by_position and parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
+                parameter = parameter.replace(kind=parameter.POSITIONAL_ONLY)
             if not _marker_of(parameter) and is_context(parameter):
                 sources.append((parameter, None))
             elif _marker_of(parameter) or (self._host and self._host.provides(parameter)):
@@ -183,9 +217,12 @@ class _Plan:
                     f"The dependency {name_of(function)} takes {parameter.name!r}, which nothing gives: a client's "
                     "arguments do not reach it, so give that a default, a Depends, or the type Context"
                 )
+            elif parameter.kind is parameter.POSITIONAL_ONLY:
+                sources.append((parameter, _Default(parameter.default)))
         body = signature.layers[-1]
         yields = inspect.isasyncgenfunction(body) or inspect.isgeneratorfunction(body)
-        return _Step(function, inspect.iscoroutinefunction(body_of(function)), yields, sources)
+        is_async = inspect.iscoroutinefunction(body_of(function))
+        return _Step(function, is_async, yields, _has_refusal(body_of(body)), sources)
 
     def _from_host(self, parameter: Parameter) -> _FromHost:
         for index, group in enumerate(self.groups):
@@ -215,6 +252,8 @@ class _Resolution:
     async def value_of(self, source: _Source) -> Any:
         if source is None:
             return self._ctx
+        if isinstance(source, _Default):
+            return source.value
         if isinstance(source, _FromHost):
             if source.group not in self._values:
                 assert self._host
@@ -336,7 +375,8 @@ class Dependencies:
         steps = [step for _, source in plan.sources if isinstance(source, _Step) for step in source.with_inner()]
         async with AsyncExitStack() as stack:
             resolution = _Resolution(plan, self._host, ctx, stack)
-            for step in [step for step in steps if step.may_refuse]:
+            # A request of its own, such as a completion or one that middleware answers, holds nothing yet.
+            for step in [step for step in steps if step.may_refuse or not ctx.is_access_check]:
                 try:
                     await resolution.value_of(step)
                 except CheckAborted:  # it asks the client, and is passed, unless it only lacks what middleware sets
