@@ -7,14 +7,27 @@ import pytest
 from fastapi import Depends, FastAPI, Header, HTTPException
 from litestar import Litestar, Response, Router, get
 from litestar.exceptions import NotAuthorizedException, NotFoundException
-from litestar.response import Redirect
+from litestar.response import Redirect, Stream
 from starlette.responses import PlainTextResponse
 
-from duplex_mcp import Extension, HTTPRoute, Limits, Principal, Provider, ProviderWrapper, Server
+import duplex_mcp
+from duplex_mcp import (
+    Context,
+    Extension,
+    HTTPRoute,
+    Limits,
+    Principal,
+    Provider,
+    ProviderWrapper,
+    Server,
+    ToolError,
+    current_context,
+)
 from duplex_mcp.auth import BearerAuth
 from duplex_mcp.fastapi import mount
 from duplex_mcp.litestar import MCPPlugin, create_app
 from tests.support.serving import serving
+from tests.support.waiting import eventually
 
 USERS = {"ann": Principal("ann", scopes=frozenset({"admin"})), "bob": Principal("bob")}
 
@@ -185,6 +198,44 @@ async def test_requests_and_responses():
         status, text = await fetch("/fails")
         assert status == 500
         assert "division" not in text
+
+
+async def test_a_route_takes_the_context_and_dependencies(caplog):
+    events = []
+
+    @asynccontextmanager
+    async def lifespan(server):
+        yield f"pool of {server.name}"
+
+    async def transaction(ctx: Context, request):
+        if "refuse" in request.query_params:
+            raise ToolError("Bad signature")
+        yield ctx.state
+        events.append("commit")
+        if "conflict" in request.query_params:
+            raise RuntimeError
+
+    server, inner = Server("outer", lifespan=lifespan, auth=bearer()), Server("inner", lifespan=lifespan)
+    server.include(inner)
+    server.route("/ready", public=True)(lambda ctx: f"{ctx.state} {ctx.principal}")
+    server.route("/tool", public=True)(lambda ctx: ctx.call_tool("any"))
+    inner.route("/hook")(lambda r, db=duplex_mcp.Depends(transaction): f"{r.method} {db} {current_context().state}")
+
+    @server.route("/stream")
+    async def stream(ctx: Context, db=duplex_mcp.Depends(transaction)):
+        return Stream(iter(events.append("chunk") or ctx.principal.subject for _ in range(1)))
+
+    async with site(server) as fetch:
+        assert await fetch("/ready") == (200, "pool of outer None")
+        assert await fetch("/stream", user="ann") == (200, "ann")
+        await eventually(lambda: events == ["chunk", "commit"])
+        assert await fetch("/hook", user="ann") == (200, "GET pool of inner pool of inner")
+        assert await fetch("/hook?refuse=1", user="ann") == (403, '{"status_code":403,"detail":"Bad signature"}')
+        assert (await fetch("/hook?conflict=1", user="ann"))[0] == 500
+        assert (await fetch("/tool"))[0] == 500
+        assert "A route is no MCP call" in caplog.text
+        server.dependency_overrides[transaction] = lambda: "fake"
+        assert await fetch("/hook", user="ann") == (200, "GET fake pool of inner")
 
 
 async def test_pages_of_other_sites_are_refused():

@@ -3,7 +3,8 @@
 import inspect
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AsyncExitStack, contextmanager
 from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
@@ -13,6 +14,7 @@ from litestar._asgi.routing_trie.mapping import add_route_to_trie
 from litestar.datastructures import FormMultiDict
 from litestar.exceptions import ClientException, HTTPException, SerializationException
 from litestar.handlers import ASGIRouteHandler
+from litestar.response.streaming import ASGIStreamingResponse
 from litestar.routes import ASGIRoute
 from litestar.types import Empty
 from litestar.utils import join_paths
@@ -22,13 +24,13 @@ from duplex_mcp.litestar.auth import IdentifiedCaller
 from duplex_mcp.litestar.exchange import Endpoint, HTTPError, HTTPExchange
 from duplex_mcp.litestar.routes import Origins
 from duplex_mcp.net import is_loopback, zone_of
-from duplex_mcp.protocol.errors import FORBIDDEN, MCPError
+from duplex_mcp.protocol.errors import FORBIDDEN, MCPError, ToolError
 from duplex_mcp.protocol.values import to_json_data
 from duplex_mcp.server.caller import Caller
 from duplex_mcp.server.features.catalog import Catalog
 from duplex_mcp.server.features.routes import MountedRoute, routes_of, shape_of
 from duplex_mcp.server.features.uri_template import leaves_folder
-from duplex_mcp.server.http_route import HTTPRoute
+from duplex_mcp.server.http_route import run_handler
 from duplex_mcp.server.runtime.worker import Worker
 
 
@@ -105,8 +107,15 @@ class CustomRoutes:
         state = ScopeState.from_scope(scope)
         state.body = await http.read_body(worker.new_charge(caller.key()), must_be_json=False)
         try:
-            respond = await _response(mounted.route, Request(scope, http.receive, http.send), worker)
-            await respond(scope, http.receive, http.send)
+            request = Request[Any, Any, Any](scope, http.receive, http.send)
+            with mounted.context(caller, worker.services, request) as ctx, _as_http_errors():
+                async with AsyncExitStack() as dependencies:
+                    values = await dependencies.enter_async_context(run_handler(mounted.route, ctx))
+                    respond = await _response(values["result"], request)
+                    # A commit that fails must fail the request. Only a stream still needs what they opened.
+                    if hasattr(respond, "body") and not isinstance(respond, ASGIStreamingResponse):
+                        await dependencies.aclose()
+                    await respond(scope, http.receive, http.send)
         finally:
             if state.form is not Empty:  # which closes uploaded files
                 await FormMultiDict.from_form_data(state.form).close()
@@ -157,17 +166,23 @@ def _inside_folder(parameters: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-async def _response(route: HTTPRoute, request: Request[Any, Any, Any], worker: Worker) -> Any:
-    """Call the handler, and make an ASGI application of what it returns."""
+@contextmanager
+def _as_http_errors() -> Iterator[None]:
     try:
-        value = await worker.services.threads.call(partial(route.handler, *[request] * route.takes_request))
-        while inspect.isawaitable(value):
-            value = await value
+        yield
+    except ToolError as error:  # the way in which a dependency refuses a caller
+        raise HTTPException(str(error), status_code=403) from error
     except SerializationException as error:
         raise ClientException(f"The body cannot be read: {error}") from error
     except getattr(sys.modules.get("starlette.exceptions"), "HTTPException", ()) as error:  # it may not be installed
         raised: Any = error
         raise HTTPException(str(raised.detail), status_code=raised.status_code, headers=raised.headers) from error
+
+
+async def _response(value: Any, request: Request[Any, Any, Any]) -> Any:
+    """An ASGI application for what a handler returned."""
+    while inspect.isawaitable(value):
+        value = await value
     if value is None:
         value = Response(b"", status_code=204)
     elif isinstance(value, str | bytes):

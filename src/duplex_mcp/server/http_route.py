@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import inspect
 import re
-from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
+from inspect import Parameter
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
+from duplex_mcp.server.context import Context
+from duplex_mcp.server.features.dependencies import Dependencies, Depends
 from duplex_mcp.server.features.function import dependency_marker
-from duplex_mcp.server.features.signature import accepts, name_of, signature_of
+from duplex_mcp.server.features.signature import body_of, name_of, signature_of
+from duplex_mcp.server.runtime.call import RouteCall
 
 if TYPE_CHECKING:
-    from litestar import Request
+    from duplex_mcp.server.features.catalog import Catalog
 
-RouteHandler: TypeAlias = "Callable[[Request[Any, Any, Any]], object] | Callable[[], object]"
+RouteHandler: TypeAlias = Callable[..., object]
 
 METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE")
 # These types of path parameter are the ones that both Litestar and FastAPI know.
@@ -24,8 +30,8 @@ class HTTPRoute:
 
     Args:
         path: It may have parameters, as in "/files/{name}" or "/orders/{id:int}". They are in `request.path_params`.
-        handler: Takes Litestar's `Request`, or nothing. It returns text, JSON data, None, or a response of Litestar
-            or Starlette. If it is not async, it runs in a thread.
+        handler: Takes what it needs of Litestar's `Request`, the `Context` and `Depends`. It returns text, JSON data,
+            None, or a response of Litestar or Starlette. If it is not async, it runs in a thread.
         methods: HEAD comes with GET.
         public: Anyone may call it: `auth`, `identify`, guards and the application's middleware do not apply.
         scopes: The scopes that a caller needs.
@@ -54,14 +60,43 @@ class HTTPRoute:
         self.scopes = frozenset([scopes] if isinstance(scopes, str) else scopes)
         if public and self.scopes:
             raise ValueError(f"The route {path} is public, so it cannot need scopes")
-        signature = signature_of(handler)
-        self.takes_request = bool(signature.parameters)
-        # A dependency's marker would otherwise be passed as if it were the default value.
-        has_marker = any(
-            dependency_marker(each.replace(annotation=each.empty)) for each in signature.parameters.values()
+        if inspect.isgeneratorfunction(body := body_of(handler)) or inspect.isasyncgenfunction(body):
+            raise TypeError(f"{name_of(handler)} is a generator: to stream, return a streaming response")
+        # The handler is run as a dependency is, so that the two can take the same things.
+        self._result = Parameter("result", Parameter.KEYWORD_ONLY, default=Depends(handler))
+        self._injector = Dependencies(
+            _RequestInjector(handler), {}, lambda ctx: cast("Catalog", ctx._owner).overrides_for(ctx)
         )
-        if has_marker or not accepts(signature, ["request"] * self.takes_request, []):
-            raise TypeError(f"{name_of(handler)} serves a route, so it takes only the request, or nothing")
+        try:
+            self._injector.provides(self._result)
+        except TypeError as error:
+            problem = f"{name_of(handler)} serves a route, so it takes only the request, the Context and Depends"
+            raise TypeError(f"{problem}. {error}") from error
 
     def __repr__(self) -> str:
         return f"<HTTPRoute {' '.join(sorted(self.methods))} {self.path}>"
+
+
+def run_handler(route: HTTPRoute, ctx: Context) -> AbstractAsyncContextManager[dict[str, Any]]:
+    """Gives what the handler returns, under "result". Its dependencies stay open until the block ends."""
+    return route._injector.provide([route._result], ctx)
+
+
+class _RequestInjector:
+    """Gives the HTTP request to a parameter named `request`, and to the handler's first under any name."""
+
+    def __init__(self, handler: RouteHandler) -> None:
+        first = next(iter(signature_of(handler).parameters.values()), None)
+        if first and first.kind is first.VAR_POSITIONAL:
+            raise TypeError(f"{name_of(handler)} does not say what it takes: decorate a wrapper with functools.wraps")
+        self._first = first.name if first and first.default is first.empty and first.name != "ctx" else None
+
+    def provides(self, parameter: Parameter) -> bool:
+        marker = dependency_marker(parameter)  # a class of requests is one too
+        return parameter.name in ("request", self._first) and (marker is None or isinstance(marker, type))
+
+    def provide(self, parameters: Sequence[Parameter], ctx: Context) -> AbstractAsyncContextManager[dict[str, Any]]:
+        return nullcontext({each.name: cast(RouteCall, ctx._call).request for each in parameters})
+
+    async def check(self, parameters: Sequence[Parameter], ctx: Context) -> None:
+        """A route has no later steps."""

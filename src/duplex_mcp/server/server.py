@@ -236,7 +236,7 @@ class Server:
     ) -> Callable[[R], R]:
         """Serve an HTTP route beside the MCP paths. Whatever guards those guards it too, unless it is `public`.
 
-        The function takes the request, or nothing. `HTTPRoute` describes it, and the options.
+        The function may take the request, the `Context` and `Depends`. `HTTPRoute` describes it, and the options.
         """
         if not isinstance(path, str):
             raise TypeError('A route needs its path: @server.route("/health")')

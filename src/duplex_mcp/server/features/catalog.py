@@ -482,10 +482,10 @@ class Catalog(Source):
 
     def function(self, fn: Callable[..., Any], local_names: dict[str, Any]) -> Function:
         nullable = any(catalog.settings.nullable_arguments for catalog in self.with_includers())
-        injector = Dependencies(self._injector, local_names, self._overrides_for)
+        injector = Dependencies(self._injector, local_names, self.overrides_for)
         return Function(fn, injector, local_names, nullable_arguments=nullable)
 
-    def _overrides_for(self, ctx: Context) -> Overrides:
+    def overrides_for(self, ctx: Context) -> Overrides:
         """Its own, and those of the servers through which this call came. The outermost server's win."""
         return {
             old: new

@@ -2,16 +2,17 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from duplex_mcp.backends.base import SessionRecord
 from duplex_mcp.server.caller import Caller
-from duplex_mcp.server.context import Context, as_current
+from duplex_mcp.server.context import Context, as_current, running_context
 from duplex_mcp.server.features.base import Provider
 from duplex_mcp.server.features.catalog import Catalog
 from duplex_mcp.server.features.include import BareFeature, Mount, MountPath, seen_through
 from duplex_mcp.server.http_route import HTTPRoute
-from duplex_mcp.server.runtime.call import AccessCheck, CheckAborted
+from duplex_mcp.server.runtime.call import AccessCheck, CheckAborted, RouteCall
 from duplex_mcp.server.runtime.exchange import Exchange, ResponseWriter
 from duplex_mcp.server.runtime.services import Services
 from duplex_mcp_types.matrix import REVISIONS
@@ -28,13 +29,12 @@ class MountedRoute(NamedTuple):
         """Apply the scopes and rules of everything that includes the route, as for a custom method of that name."""
         if self.route.scopes:
             caller.require_scopes(sorted(self.route.scopes))
-        path, peer = self.route.path, SessionRecord(id="", revision=REVISIONS[-1])
         # MCP middleware does not run for a route, so a rule that reads what middleware would have set refuses.
-        call = AccessCheck(Exchange(None, path, {}, peer, caller, ResponseWriter()), has_values=False)
+        call = AccessCheck(self._exchange(caller), has_values=False)
         for start, mount in enumerate(self.mounts):
             # A feature that is seen through a wrapper no longer carries the rules of the servers inside it.
             if start == 0 or not self.mounts[start - 1].source.is_server:
-                feature = seen_through(self.mounts[start:], BareFeature.named("method", path))
+                feature = seen_through(self.mounts[start:], BareFeature.named("method", self.route.path))
                 ctx = Context(call, services, mount.server, {})
                 try:
                     if not await as_current(ctx, feature.admits(ctx)):
@@ -42,6 +42,21 @@ class MountedRoute(NamedTuple):
                 except CheckAborted:
                     return False
         return True
+
+    @contextmanager
+    def context(self, caller: Caller, services: Services, request: object) -> Iterator[Context]:
+        """The current context while the route runs. Its `state` is from the lifespan of the route's owner."""
+        call = RouteCall(self._exchange(caller), request)
+        token = running_context.set(ctx := Context(call, services, self.mounts[-1].server, {}, self.owner))
+        try:
+            yield ctx
+        finally:
+            call.end()
+            running_context.reset(token)
+
+    def _exchange(self, caller: Caller) -> Exchange:
+        peer = SessionRecord(id="", revision=REVISIONS[-1])
+        return Exchange(None, self.route.path, {}, peer, caller, ResponseWriter())
 
 
 def routes_of(catalog: Catalog) -> dict[str, dict[str, MountedRoute]]:

@@ -13,7 +13,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from types import MappingProxyType
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 from duplex_mcp.limits import Limits
 from duplex_mcp.protocol.errors import FORBIDDEN, UNAVAILABLE, MCPError, ToolError, limit_exceeded
@@ -240,6 +240,31 @@ class _NoChannel(ClientChannel):
 
     async def finish(self, outcome: Outcome) -> None:
         pass
+
+
+class RouteCall(Call):
+    """Stands in for a call while an HTTP route runs. It has a caller, but no MCP client."""
+
+    def __init__(self, exchange: Exchange, request: object) -> None:
+        super().__init__(exchange, lambda _: _RouteChannel())
+        self.request = request
+        # A public route would otherwise lead past the server's `auth` and its limits on calls.
+        self.inner_channel = _refuse_in_route
+
+    def end(self) -> None:
+        self.over = self._finished = True
+
+
+class _RouteChannel(_NoChannel):
+    async def request(self, method: str, params: JSONObject, *, key: str | None, timeout: float) -> JSONObject:
+        _refuse_in_route()
+
+    async def once(self, key: str, fn: Callable[[], Any], run: Callable[[], Awaitable[Any]]) -> Any:
+        return await run()
+
+
+def _refuse_in_route(*_: object) -> NoReturn:
+    raise RuntimeError("A route is no MCP call: it cannot ask a client, or use the server's tools through ctx")
 
 
 CLEAN_UP_SECONDS = 5.0  # for the `finally` blocks of calls that a shutdown cancels
