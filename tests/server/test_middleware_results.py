@@ -2,7 +2,8 @@
 
 import pytest
 
-from duplex_mcp import Client, Image, MCPError, Principal
+from duplex_mcp import Client, Image, MCPError, Principal, Server
+from duplex_mcp.gateway import Proxy
 from duplex_mcp_types import CallToolResult, ListToolsResult, TextContent
 from tests.support.calls import first_text
 
@@ -66,3 +67,35 @@ async def test_a_value_passes_the_check_of_access_and_must_fit(server, answering
             with pytest.raises(MCPError) as raised:
                 await client.call_tool(tool)
             assert problem in raised.value.message + caplog.text
+
+
+async def test_a_value_fits_a_proxied_tool_s_output_schema(server, answering, era, caplog):
+    upstream = Server("upstream")
+
+    @upstream.tool
+    def sizes() -> list[int]: ...
+
+    @upstream.tool
+    def totals() -> dict[str, int]: ...
+
+    server.include(Proxy(upstream), prefix="up")
+    async with Client(server, revision=era) as client:
+        await client.list_tools()
+        for tool, value, structured in [("up_sizes", [1], {"result": [1]}), ("up_totals", {"a": 1}, {"a": 1})]:
+            answering(value)
+            assert (await client.call_tool(tool)).structured_content == structured
+        answering("cached")
+        with pytest.raises(MCPError):
+            await client.call_tool("up_sizes")
+        assert "does not fit the tool's return type" in caplog.text
+
+
+async def test_a_resource_keeps_its_media_type_and_may_be_a_dict(server, answering):
+    server.resource("a://page", mime_type="text/html")(lambda: "real")
+    async with Client(server) as client:
+        answering("<p>")
+        assert (await client.read_resource("a://page")).contents[0].mime_type == "text/html"
+        answering({"total": 3})
+        assert (await client.read_resource("a://b")).contents[0].text == '{"total":3}'
+        answering({"role": "assistant", "content": "mine"})
+        assert (await client.get_prompt("prompt")).messages[0].role == "assistant"

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from contextvars import copy_context
 from functools import partial, wraps
 from typing import Any, cast
@@ -9,18 +10,19 @@ from typing import Any, cast
 from pydantic import BaseModel, ValidationError
 
 from duplex_mcp.protocol.errors import FORBIDDEN, MCPError
-from duplex_mcp.protocol.jsonrpc import JSONObject, copy_json
+from duplex_mcp.protocol.jsonrpc import JSONObject, copy_json, dump
 from duplex_mcp.server.context import Context, as_current, running_context
 from duplex_mcp.server.extension import CallNext, Middleware
 from duplex_mcp.server.features.base import LIST_FIELDS, LIST_METHODS, Cache, cache_hints
 from duplex_mcp.server.features.decorated import Tool
-from duplex_mcp.server.features.include import Reference
+from duplex_mcp.server.features.include import Lookup, MountedFeature, Reference
 from duplex_mcp.server.features.results import json_data, prompt_result, resource_result, unstructured_result
 from duplex_mcp.server.runtime.call import AccessCheck, CheckAborted
 from duplex_mcp.server.runtime.exchange import CachedResult
-from duplex_mcp_types import Model
+from duplex_mcp_types import CallToolResult, Model
 from duplex_mcp_types.method_names import PROMPTS_GET, RESOURCES_READ, TOOLS_CALL
 
+_RESULT_LISTS = {TOOLS_CALL: "content", PROMPTS_GET: "messages", RESOURCES_READ: "contents"}
 _OTHER_RESULT_KEYS = frozenset({"structuredContent", "isError", "resultType"})  # a dict with none is a tool's value
 
 
@@ -64,34 +66,67 @@ async def through_middleware(
 async def run_layer(layer: Middleware, ctx: Context, call_next: CallNext) -> JSONObject:
     """Run one middleware, and give what it returns as wire data, which the next one out expects."""
     value = await layer(ctx, call_next)
-    if isinstance(value, dict) and (
-        ctx.method != TOOLS_CALL or isinstance(value.get("content"), list | tuple) or _OTHER_RESULT_KEYS & value.keys()
-    ):
-        return value
-    return _result_of(value, ctx)
+    return value if isinstance(value, dict) and _is_result(value, ctx.method) else await _result_of(value, ctx)
 
 
-def _result_of(value: object, ctx: Context) -> JSONObject:
+def _is_result(value: JSONObject, method: str) -> bool:
+    """Whether a dict is the protocol's result, and not a value that the feature's function could have returned."""
+    if (key := _RESULT_LISTS.get(method)) is None:
+        return True
+    other_keys = _OTHER_RESULT_KEYS if method == TOOLS_CALL else {"resultType"}
+    return isinstance(value.get(key), list | tuple) or not other_keys.isdisjoint(value)
+
+
+async def _result_of(value: object, ctx: Context) -> JSONObject:
     """The result for a model of one, or for what the function of the tool, prompt or resource could have returned."""
     result: Any
-    has_function = ctx.method in (TOOLS_CALL, PROMPTS_GET, RESOURCES_READ)
+    has_function = ctx.method in _RESULT_LISTS
     if value is None or inspect.isawaitable(value) or not (has_function or isinstance(value, BaseModel)):
         raise TypeError(f"Middleware must return the result, and one returned {type(value).__name__}")
-    if not has_function:
+    if not has_function or isinstance(value, CallToolResult):
         result = json_data(value)
     elif ctx.method == PROMPTS_GET:
         result = prompt_result(value, None)
     elif ctx.method == RESOURCES_READ:
-        result = {**cache_hints([Cache()]), **resource_result(value, ctx._params["uri"], None)}
+        mime_type = feature.entry.get("mimeType") if (feature := await _requested(ctx)) else None
+        result = {**cache_hints([Cache()]), **resource_result(value, ctx._params["uri"], mime_type)}
     else:
-        catalog: Any = ctx._owner
-        tool = next((each.original for each in catalog.functions_matching(Reference.of(TOOLS_CALL, ctx._params))), None)
-        try:
-            result = tool.output.result(value) if isinstance(tool, Tool) else unstructured_result(value)
-        except ValidationError as error:
-            problem = "Middleware's value does not fit the tool's return type. To refuse a call, raise ToolError."
-            raise TypeError(problem) from error
+        result = await _tool_result(value, await _requested(ctx))
     return cast(JSONObject, result)
+
+
+async def _requested(ctx: Context) -> MountedFeature | None:
+    """The feature that middleware answers for. None if its source is down, which middleware may be covering for."""
+    catalog: Any = ctx._owner
+    lookup = Lookup()
+    with suppress(MCPError):
+        await catalog.resolve(lookup, ctx, Reference.of(ctx.method, ctx._params))
+    return lookup.found
+
+
+async def _tool_result(value: object, tool: MountedFeature | None) -> JSONObject:
+    """A client rejects a result that does not fit the output schema, whichever source the tool is from."""
+    problem = "Middleware's value does not fit the tool's return type. To refuse a call, raise ToolError."
+    result: Any
+    if tool and isinstance(tool.original, Tool):
+        try:
+            result = tool.original.output.result(value)
+        except ValidationError as error:
+            raise TypeError(problem) from error
+        if check := tool.original.output.check:
+            await check(result)
+        return cast(JSONObject, result)
+    result = unstructured_result(value)
+    if not (schema := tool and tool.entry.get("outputSchema")):
+        return cast(JSONObject, result)
+    from duplex_mcp.protocol.jsonschema import BoundedValidator  # late: jsonschema is slow to import
+
+    validator, data = BoundedValidator.of_peer(dump(schema)), json_data(value)
+    is_wrapped = [*schema.get("properties", ())] == ["result"]  # as SDKs send a value that is no object
+    for structured in [{"result": data}, data] if is_wrapped else [data]:
+        if not await validator.result_problems(structured):
+            return {**result, "structuredContent": structured}
+    raise TypeError(problem)
 
 
 async def _only_up_to(check: CallNext, layers: Sequence[Middleware], ctx: Context) -> JSONObject:
