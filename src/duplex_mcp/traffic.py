@@ -14,5 +14,8 @@ class Observer(Protocol):
     def note_settings(self, settings: Iterable[tuple[str, str]]) -> None:
         """Learn of headers or variables, so that the secrets among them are masked if a message quotes them."""
 
+    def note_fields(self, names: Iterable[str]) -> None:
+        """Learn of a form's fields whose answers are secret, which the protocol has no way to mark."""
+
 
 observer: Observer | None = None

@@ -13,9 +13,10 @@ import click
 import psutil
 import pytest
 from playwright.async_api import expect
-from pydantic import BaseModel
+from pydantic import BaseModel, SecretStr
 
 from duplex_mcp import Client, Context, Server, traffic
+from duplex_mcp.cli.input import GivenAnswers, UnansweredError
 from duplex_mcp.gateway import Proxy
 from duplex_mcp.host.trace import Tracer
 from tests.cli.running import DEPLOY, cli, cli_here, read_until
@@ -105,6 +106,13 @@ def show(body, method="tools/call"):
         {"text": "DB_PASSWORD=hunter2 ./run"},
         {"url": "postgresql://ann:hunter2@db/shop"},
         {"url": "https://example.com/?a=1&access_token=hunter2"},
+        {"url": "postgresql://ann:p@hunter2@db/shop"},
+        {"url": "https://hunter2hunter2hunter2@git.example.com/repo"},
+        {"text": 'The API said {"password":"hunter2"}'},
+        {"text": "authorization: token hunter2"},
+        {"command": "login --password hunter2"},
+        {"command": ["login", "--api-key", "hunter2"]},
+        {"headers": [{"name": "X-Api-Key", "value": "hunter2"}]},
         {"text": "ghp_hunter2hunter2hunter2"},
         {"text": "-----BEGIN RSA PRIVATE KEY-----\nhunter2\n-----END RSA PRIVATE KEY-----"},
         {"requestedSchema": {"properties": {"token": {"type": "string", "default": "hunter2"}}}},
@@ -117,8 +125,36 @@ def test_secrets_are_masked(traced, value):
     assert "***" in traced[0] and "hunt" not in traced[0]
 
 
+@pytest.mark.parametrize("revision", ["2025-11-25", "2026-07-28"])
+async def test_secret_answers_and_a_client_s_headers_are_masked(traced, revision):
+    server = Server("asker")
+
+    class Visit(BaseModel):
+        word: SecretStr | None
+        city: str
+
+    @server.tool
+    async def enter(ctx: Context) -> str:
+        typed = await ctx.elicit("What is your password?", str)
+        await ctx.elicit("And?", Visit)
+        return f"{typed.content} {ctx.headers['x-api-key']} {ctx.headers['cookie'].split(';')[0]}"
+
+    def answer(request):
+        return {"word": "hunter3", "city": "Oslo"} if request.message == "And?" else {"value": "hunter2"}
+
+    observer, traffic.observer = traffic.observer, None  # so that only the server can tell it of the headers
+    async with serving(server) as base:
+        headers = {"X-Api-Key": "hunter4", "Cookie": "id=hunter5hunter5; theme=dark"}
+        client = Client(f"{base}/mcp", revision=revision, on_elicit=answer, headers=headers)
+        traffic.observer = observer
+        async with client:
+            assert not (await client.call_tool("enter")).is_error
+    assert "Oslo" in "".join(traced) and "hunter" not in "".join(traced)
+
+
 def test_other_values_are_shown_and_cannot_act_on_a_terminal(traced):
     plain = {"key": "colour", "maxTokens": 5, "passengers": 2, "author": "Zoë", "_meta": {"progressToken": 7}}
+    plain["text"] = "the token is sent --verbose now, password:"
     plain["inputSchema"] = {"properties": {"password": {"type": "string"}}}
     show(plain)
     assert traced.pop() == f"to peer  #1 tools/call {json.dumps(plain, ensure_ascii=False)}"
@@ -206,3 +242,10 @@ async def test_answers_on_the_command_line(asking, words, expected, monkeypatch)
         assert (done.returncode, done.stdout) == (1, "") and expected in done.stderr
     else:
         assert json.loads(done.stdout)["structuredContent"]["result"] == expected
+
+
+def test_a_number_is_no_position_among_choices_that_are_numbers():
+    fields = {"replicas": {"type": "string", "enum": ["5", "10"]}}
+    assert GivenAnswers(["replicas=10"], accepts=False).take(fields) == {"replicas": "10"}
+    with pytest.raises(UnansweredError, match="must be one of 5, 10"):
+        GivenAnswers(["replicas=2"], accepts=False).take(fields)

@@ -300,7 +300,8 @@ def _as_typed(value: object, choices: dict[str, str]) -> str:
 
 def _hint(field: JSONObject, choices: dict[str, str]) -> str:
     if choices:
-        listed = ", ".join(f"{number}={title}" for number, title in enumerate(choices.values(), 1))
+        numbered = [f"{number}={choices[value]}" for number, value in _numbers(choices).items()]
+        listed = ", ".join(numbered or choices.values())
         return f" ({listed}; several with commas)" if field["type"] == "array" else f" ({listed})"
     hint = {"boolean": "y/n", "string": field.get("format")}.get(field["type"], field["type"])
     return f" ({hint})" if hint else ""
@@ -326,9 +327,16 @@ def _read(text: str, field: JSONObject, choices: dict[str, str]) -> Any:
     return value
 
 
+def _numbers(choices: dict[str, str]) -> dict[str, str]:
+    """The value that each number stands for. Among choices such as 5 and 10, an answer of 2 must not mean 10."""
+    if any(text.strip().isdigit() for text in (*choices, *choices.values())):
+        return {}
+    return {str(number): value for number, value in enumerate(choices, 1)}
+
+
 def _choose(word: str, choices: dict[str, str]) -> str:
     """By value, or else by title, or else by number."""
-    spellings = {str(number): value for number, value in enumerate(choices, 1)}
+    spellings = _numbers(choices)
     spellings |= {spelling.casefold(): value for value, title in choices.items() for spelling in (title, value)}
     word = word.strip()
     if word not in choices and word.casefold() not in spellings:

@@ -68,8 +68,10 @@ class Inspector:
 
     def _run(self, server_url: str) -> None:
         try:
-            node = _node()
-            self._serve([node, self._installed()], server_url)
+            node, version = _node()
+            program, supported = self._installed()
+            # Other releases of Node usually work too, so these are named only once it has failed.
+            self._serve([node, program], server_url, f"It is made for Node.js {supported}, and ran on {version}.")
         except (_CannotStartError, OSError, subprocess.SubprocessError) as error:
             if not self._is_closed:
                 click.echo(f"{error}\nThe server goes on without the Inspector, at {server_url}", err=True)
@@ -89,8 +91,11 @@ class Inspector:
             )
             return self._process
 
-    def _installed(self) -> str:
-        """The path of its program. npx only fetches it: under npx, it would outlive a signal to its parent."""
+    def _installed(self) -> tuple[str, str]:
+        """The path of its program, and the releases of Node that it declares.
+
+        npx only fetches it: under npx, it would outlive a signal to its parent.
+        """
         if not (npx := shutil.which("npx")):
             raise _CannotStartError("The Inspector is installed with npx, which is not on the PATH. It comes with npm.")
         click.echo("Starting the Inspector. The first time, npx downloads it.", err=True)
@@ -100,10 +105,10 @@ class Inspector:
             manifest = Path(folder).parent / PACKAGE / "package.json"
             with suppress(OSError, ValueError):
                 if (package := json.loads(manifest.read_bytes()))["version"] == VERSION:
-                    return str(manifest.parent / package["bin"]["mcp-inspector"])
+                    return str(manifest.parent / package["bin"]["mcp-inspector"]), package["engines"]["node"]
         raise _CannotStartError(_with_output(f"npx could not install {PACKAGE}@{VERSION}:", lines[-10:]))
 
-    def _serve(self, command: list[str], server_url: str) -> None:
+    def _serve(self, command: list[str], server_url: str, advice: str) -> None:
         entry: dict[str, object] = {"type": "streamable-http", "url": server_url, "protocolEra": self._era}
         entry["autoRefreshOnListChanged"] = True
         entry |= {"headers": {"Authorization": f"Bearer {self._token}"}} if self._token else {}
@@ -129,7 +134,7 @@ class Inspector:
                 query = urlencode({"serverUrl": server_url, "autoConnect": key, "MCP_INSPECTOR_API_TOKEN": key})
                 self._show(f"http://127.0.0.1:{port}/?{query}")
         if process.wait() > 0:  # Ctrl+C reaches it too, and ends it with no failure
-            raise _CannotStartError(_with_output("The Inspector has stopped:", list(output)))
+            raise _CannotStartError(_with_output("The Inspector has stopped:", [*output, advice]))
 
     def _show(self, link: str) -> None:
         click.echo(f"Inspector: {click.style(link, fg='cyan')}\n")
@@ -137,14 +142,14 @@ class Inspector:
             threading.Thread(target=webbrowser.open, args=(link,), daemon=True).start()
 
 
-def _node() -> str:
+def _node() -> tuple[str, str]:
     needs = f"The Inspector needs Node.js {MIN_NODE} or later"
     if not (node := shutil.which("node")):
         raise _CannotStartError(f"{needs}, and `node` is not on the PATH. Install it from https://nodejs.org.")
     version = subprocess.run([node, "--version"], capture_output=True, text=True, timeout=60).stdout.strip()
     if not (major := re.match(r"v(\d+)", version)) or int(major[1]) < MIN_NODE:
         raise _CannotStartError(f"{needs}, and {node} is {escape_controls(version) or 'of an unknown version'}.")
-    return node
+    return node, version
 
 
 def _free_port() -> int:

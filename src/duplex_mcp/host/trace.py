@@ -48,6 +48,9 @@ class Tracer:
     def note_settings(self, settings: Iterable[tuple[str, str]]) -> None:
         self._secrets.note_settings(settings)
 
+    def note_fields(self, names: Iterable[str]) -> None:
+        self._secrets.note_fields(names)
+
     def note_tool(self, entry: object) -> None:
         """Learn which of a tool's arguments are secret, since a client may call it without listing it."""
         self._secrets.masked(entry)

@@ -7,8 +7,9 @@ import json
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import islice
 
-from duplex_mcp.openapi.masking import MASK, Masker
+from duplex_mcp.openapi.masking import MASK, Masker, secret_parts
 from duplex_mcp.protocol.jsonrpc import META_CALL_TOKEN
 
 MAX_REMEMBERED = 500
@@ -22,6 +23,10 @@ _SECRET_NAME = re.compile(
     r"|(?<!primary )(?<!foreign )(?<!sort )(?<!public )(?<=[a-z] )keys?|api ?keys?"
     r"|session id|request state|card number)( (value|hash|base|\d+))?$"
 )
+_SECRET_WORDS = re.compile(
+    r"(?i)pass ?(word|phrase|code)|secret|credential|token\b|(\b|_)(key|pin|t?otp|cv[cv]|2fa|mfa)\b|api ?key"
+    r"|card number|(verification|security|recovery|access|login|time|digit) code"
+)
 _PLAIN_NAMES = frozenset({"progressToken", META_CALL_TOKEN})
 _SCHEMAS = frozenset({"inputSchema", "outputSchema", "requestedSchema"})
 _BY_ID = frozenset({"inputRequests", "inputResponses", "capabilities"})  # their keys do not name a value
@@ -29,13 +34,13 @@ _VALUES_IN_SCHEMA = frozenset({"default", "const", "examples"})
 _SECRET_LOOKS = re.compile(
     r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY-----(?P<key>[^-]+)"
     r"|\b(?:Bearer|Basic|DPoP) (?=[\w.~+/-]{0,64}[\d._-])(?P<scheme>[\w.~+/=-]{8,})"
-    r"|://[^\s/:@]{0,256}:(?P<password>[^\s/@]{1,256})@"
+    r"|://[^\s/:@]{0,256}:(?P<password>[^\s/]{1,256})@|://(?P<user>[\w.~%-]{20,256})@"
     r"|(?<![\w-])(?P<known>(?:eyJ[\w-]{8,}\.|sk[-_]|gh[oprsu]_|github_pat_|glpat-|xox[a-z]-|AKIA|AIza)[\w.-]{12,})"
     r"|[?&][\w.-]{1,64}=(?=[\w.~%-]{0,64}\d)(?P<query>[\w.~%-]{20,})"
 )
 _NAMED_IN_TEXT = re.compile(
-    r"""(?<![\w-])([\w-]{1,64})["']?(?:=| ?[:=] )"""
-    r"""(?=(?:Bearer |Basic )?(?:"([^"\n]+)|'([^'\n]+)|([^\s"'&,;]{1,2048})))"""
+    r"""(?<![\w-])(?:(?=--)|(?=[\w-]{1,64}(?:["']?(?:=| ?[:=] )|["']:)))([\w-]{1,64})["']?(?: ?[:=] ?| )"""
+    r"""(?=(?i:(?:Bearer|Basic|DPoP|Token|ApiKey) )?(?:"([^"\n]+)|'([^'\n]+)|([^\s"'&,;]{1,2048})))"""
 )
 
 
@@ -47,18 +52,24 @@ class Secrets:
         self._recent: dict[str, None] = {}
         self._declared: set[str] = set()
         """The names of properties that a schema marks as passwords, or as write-only."""
+        self._asked: set[str] = set()
+        """The fields of forms that ask for a secret. They are masked only in answers, as `value` is a common name."""
         self._masker: Masker | None = None
 
     def note_settings(self, settings: Iterable[tuple[str, str]]) -> None:
         """These are not forgotten while there is room."""
         for name, value in settings:
             is_secret = name not in ("PWD", "OLDPWD") and self._is_secret(name)
-            for secret in [value.rpartition(" ")[2], value] if is_secret else self._found_in(value):
+            for secret in [value.rpartition(" ")[2], *secret_parts(value)] if is_secret else self._found_in(value):
                 if len(self._settings) < MAX_REMEMBERED and len(secret) >= MIN_REMEMBERED_LENGTH:
                     self._masker = self._masker if secret in self._settings else None
                     self._settings.add(secret)
                 else:
                     self._remember(secret)
+
+    def note_fields(self, names: Iterable[str]) -> None:
+        """Learn of a form's fields whose answers are secret."""
+        self._asked.update(islice(names, max(0, MAX_REMEMBERED - len(self._asked))))
 
     def masked(self, value: object) -> object:
         """A copy of JSON data without the secrets that it gives away. Pass each string of it through `text` too."""
@@ -75,15 +86,24 @@ class Secrets:
 
     def _without_named(self, value: object, is_secret: bool = False, has_names: bool = True) -> object:
         if isinstance(value, dict):
+            self._note_question(value)
+            # A header or a variable may come as {"name": ..., "value": ...}.
+            if "value" in value and any(self._is_secret(str(value.get(key))) for key in ("name", "key")):
+                value = {**value, "value": self._without_named(value["value"], True)}
+            if "action" in value and isinstance(answers := value.get("content"), dict):
+                answers = {key: self._without_named(each, key in self._asked) for key, each in answers.items()}
+                value = {**value, "content": answers}
             return {
                 key: self._schema(each, "")
                 if key in _SCHEMAS and not is_secret
                 else self._without_named(each, is_secret or (has_names and self._is_secret(key)), key not in _BY_ID)
                 for key, each in value.items()
             }
-        if isinstance(value, list):
-            return [self._without_named(each, is_secret) for each in value]
-        if is_secret and value is not None and not isinstance(value, bool):
+        if isinstance(value, list):  # it may be a command line, where a secret follows its option
+            options = (isinstance(each, str) and each.startswith("--") and self._is_secret(each) for each in value)
+            pairs = zip(value, [False, *options], strict=False)
+            return [self._without_named(each, is_secret or follows_option) for each, follows_option in pairs]
+        if is_secret and value not in (None, MASK) and not isinstance(value, bool):
             self._remember(str(value))
             return MASK
         if isinstance(value, str):
@@ -97,6 +117,17 @@ class Secrets:
                 if not secret.isalpha():  # a word may only be the start of a sentence, as in "token: Field required"
                     self._remember(secret)
         return value
+
+    def _note_question(self, question: dict[str, object]) -> None:
+        """A form cannot mark a password, so only its words tell. With one field, the question is about that one."""
+        schema = question.get("requestedSchema")
+        if not (isinstance(schema, dict) and isinstance(fields := schema.get("properties"), dict)):
+            return
+        for name, field in fields.items():
+            if isinstance(field, dict) and field.get("type") != "boolean" and not {"enum", "oneOf"} & field.keys():
+                words = [field.get("title"), field.get("description"), len(fields) == 1 and question.get("message")]
+                if _SECRET_WORDS.search(str(words)[:MAX_SEARCHED]):
+                    self.note_fields([name])
 
     def _schema(self, schema: object, name: str) -> object:
         """A schema names secrets, and holds one only as a default or an example."""

@@ -189,7 +189,9 @@ class HTTPExchange:
                 chunks.clear()
                 charge.count_message(body, len(b"".join([*self._headers, *self._headers.values()])))
                 if traffic.observer and must_be_json:
-                    traffic.observer.note_settings([("authorization", self.header(b"authorization") or "")])
+                    traffic.observer.note_settings(
+                        (name.decode("latin-1"), value.decode("latin-1")) for name, value in self.scope["headers"]
+                    )
                     traffic.observer.message(traffic.CLIENT, body, is_sent=False)
                 return body
         raise HTTPError.of(limit_exceeded("body_bytes", limit))

@@ -37,20 +37,20 @@ def secrets_in(values: Iterable[tuple[SuppliedValue, str]], base_url: URL) -> It
     """The secrets among the values that the server sends, and in its base URL."""
     if base_url.user or base_url.password:
         pair = f"{base_url.user or ''}:{base_url.password or ''}"
-        yield from _parts(f"Basic {base64.b64encode(pair.encode()).decode()}")
+        yield from secret_parts(f"Basic {base64.b64encode(pair.encode()).decode()}")
     for before, segment in pairwise(base_url.parts):
         # After a collection's name, as in /accounts/ID, comes an id and not a key.
         if _KEY_IN_PATH.match(segment) and (not before.endswith("s") or _SECRET_NAME.search(before)):
-            yield from _parts(segment)
+            yield from secret_parts(segment)
     named = [(name, text, False) for name, text in base_url.query.items()]
     for name, text, is_scheme in (*named, *((each.name, text, each.is_scheme) for each, text in values)):
         words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", name).lower()
         is_plain = _PLAIN_NAME.search(words) and not _KEY_CALLED_ID.search(words)
         if is_scheme or _SECRET_NAME.search(words) or (len(text) >= _LONG and not is_plain):
-            yield from _parts(text)
+            yield from secret_parts(text)
 
 
-def _parts(text: str) -> Iterator[str]:
+def secret_parts(text: str) -> Iterator[str]:
     """The secrets in a value such as `Bearer token`, `id:key` or `a=1; b=2`, which an API may quote apart."""
     scheme, _, rest = text.partition(" ")
     yield rest.strip() if rest and scheme.lower() in ("basic", "bearer", "token") else text

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Generic, Literal, NotRequired, Self, TypeAlia
 from pydantic import AfterValidator, AnyUrl, BaseModel, Field, TypeAdapter, ValidationError
 from typing_extensions import TypedDict, is_typeddict
 
+from duplex_mcp import traffic
 from duplex_mcp.protocol.errors import INVALID_PARAMS, MCPError
 from duplex_mcp.protocol.jsonrpc import JSONObject
 from duplex_mcp.protocol.validation import FORMAT_PATTERNS, JSONValidator, describe_problems
@@ -250,6 +251,11 @@ def _from_fields(kind: type[FormSchema], fields: Any, describe: Callable[[str], 
                 f"{describe(name)} cannot be asked in a form, which is flat: "
                 "a field is a string, number or boolean, or one or several of a set of strings"
             )
+    if traffic.observer:
+        fields = schema.get("properties", {}).items()
+        traffic.observer.note_fields(
+            name for name, field in fields if any(each.get("writeOnly") for each in (field, *field.get("anyOf", ())))
+        )
     return kind(adapter, properties, schema.get("required", ()))
 
 
