@@ -46,6 +46,10 @@ def shop(ran, *others):
         return len(rows)
 
     @server.tool
+    def find_row(name: str | None = None) -> Row | None:
+        return {"id": 1, "name": repr(name)}
+
+    @server.tool
     def fail() -> str:
         raise ToolError("out of stock")
 
@@ -74,7 +78,16 @@ async def test_right_programs_run(era):
             ("list(map(str, filter(None, [0, 1]))), format(1, '02')", [["1"], "01"]),
             ("import asyncio\ntask = asyncio.create_task(add(a=1))\nawait asyncio.wait([task])\nawait task", 2),
             ("[f'{id}{type}{input}' for id, (type, input) in [(1, (2, 3))]], type(1) is int", [["123"], True]),
+            ("```python\nawait add(a=1)\n```", 2),
+            ("rest = (n for n in [1, 2])\nnext(rest), list(rest), next((n for n in [] if n), 0)", [1, [2], 0]),
             # The checker cannot prove these right.
+            (
+                "row = await find_row(name=None)\nrow['name'], len(row), {**row}['id'], row.get('id') + 1",
+                ["None", 2, 1, 2],
+            ),
+            ("import re\nawait add(a={'a': 1}.get('a'), b=int(re.search('[0-9]', 'a2').group()))", 3),
+            ("row: dict = await get_row(id=1)\nrow['id']", 1),
+            ("r = await get_row(id=1)\nr.pop('name')\nr.update(a=2)\nr['id'] = 'x'\nr['id'], r['a']", ["x", 2]),
             ("row = {'id': 1, 'name': 'a'}\nawait save(rows=[row]) + await add(a=row['id'])", 3),
             ("row = await get_row(id=1)\nawait save(rows=(row,), more=row, state='OPEN'.lower())", 1),
             ("given = {'rows': [], 'state': 'open'}\nawait save(**given)", 0),
@@ -100,7 +113,12 @@ async def test_a_mistake_is_explained_before_anything_runs():
             ("await add(b=1)", "required parameter `a`"),
             ("await add(a=1, c=2)", "`c` does not match"),
             ("await add(1)", "keyword arguments only"),
-            ("await add(a={'a': 1}.get('b'))", "None"),
+            ("await add(a=None)", "None"),
+            ("await add(a={'a': 'b'}.get('a'))", "str | None"),
+            ("(await find_row()).name", 'write ["name"]'),
+            ("(await find_row())['title']", 'Unknown key "title"'),
+            ("text: str = await add(a=1)", "not assignable"),
+            ("json.dumps(1)", "Write `import json`"),
             ("add(a=1)", "Write `await`"),
             ("get_row(id=1)['id']", "Write `await`"),
             ("await get_rows(id=1)", "similar names: get_row"),
@@ -192,6 +210,15 @@ async def test_what_is_printed_comes_back_after_the_result():
         assert [block.text for block in result.content] == ["done", "Printed:\nhello\n"]
         assert "Printed:\nhello" in await failure(client, "print('hello')\nint('a')")
         assert len((await call(client, "for _ in range(1000): print('x' * 1000)")).content[1].text) < 51_000
+
+
+async def test_a_forgotten_await_or_result_is_pointed_out():
+    async with Client(shop([])) as client:
+        result = await call(client, "calls = [add(a=n) for n in range(2)]\nawait get_row(id=1)\n'done'")
+        assert result.structured_content["notes"] == ["A call of add did not run, since it was never awaited."]
+        (note,) = (await call(client, "result = await add(a=1)")).structured_content["notes"]
+        assert "not an expression" in note
+        assert "do not repeat them:\n1. add(a=1) -> 2" in note
 
 
 async def test_names_and_descriptions_that_are_not_python():

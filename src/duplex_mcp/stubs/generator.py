@@ -406,6 +406,10 @@ class Signature:
         """The name of each argument as a parameter of `stub`."""
         return NameScope(()).claim_all((key.name for key in self._keys), "argument")
 
+    def optional_arguments(self) -> set[str]:
+        names = self.argument_names()
+        return {names[key.name] for key in self._keys if not key.is_required}
+
     def stub(self, name: str) -> str:
         """The declaration of a function, on one line."""
         names = self.argument_names()

@@ -45,6 +45,8 @@ class Stubs(NamedTuple):
     """For each function its `tool`, the tool's names for the `arguments` that differ, and whether it `unwraps`."""
     typed_dicts: Mapping[str, list[str]]
     """The keys of each."""
+    optional: Mapping[str, set[str]]
+    """The arguments of each function that may be left out."""
 
 
 class Functions:
@@ -104,7 +106,8 @@ def _stubs(tools: tuple[tuple[str, ListedTool], ...]) -> Stubs:
         }
         for name, signature in signatures.items()
     }
-    return Stubs(_IMPORTS + "\n".join(lines) + "\n", functions, definitions.typed_dicts())
+    optional = {name: signature.optional_arguments() for name, signature in signatures.items()}
+    return Stubs(_IMPORTS + "\n".join(lines) + "\n", functions, definitions.typed_dicts(), optional)
 
 
 @lru_cache(SIGNATURES_KEPT)

@@ -91,6 +91,7 @@ class Program:
         self._numbers: dict[int, int] = {}
         """The journal's number for each of the sandbox's futures."""
         self._awaited_at: SourceRange | None = None
+        self._not_awaited: list[str] = []
         self._printed: list[str] = []
         self._printed_length = 0
         self._questions = 0
@@ -112,8 +113,11 @@ class Program:
         except Exception as error:
             return tool_failure("\n\n".join(filter(None, [self._describe(error), self.report(), *self._notes()])))
         text = value if isinstance(value, str) else write_json(value).decode()
-        unfinished = report([call for call in self._calls if call.state in ("queued", "running")])
-        notes = list(filter(None, [unfinished, *self._notes()]))
+        if self._calls and value is None and self._source == self._code and not self._printed:
+            calls = f"There is no result, since the program's last statement is not an expression.\n{self.report()}"
+        else:
+            calls = report([call for call in self._calls if call.state in ("queued", "running")])
+        notes = list(filter(None, [calls, *self._notes()]))
         structured = {"result": value, "notes": notes} if notes else {"result": value}
         return {"content": list(map(text_block, [text, *notes])), "structuredContent": structured}
 
@@ -186,6 +190,7 @@ class Program:
             await run.start(values.prelude(self._functions, self._code, limits), self._source)
             for _ in range(most_steps):
                 if isinstance(run.step, MontyComplete):
+                    await self._find_not_awaited(run)
                     return values.from_program(run.step.output, "The result", "program_output_bytes", limits)
                 await self._advance(run)
             raise ToolError(f"The program was stopped, having waited or read the time {most_steps} times")
@@ -193,6 +198,11 @@ class Program:
             raise ToolError(str(error)) from None
         finally:
             await run.close()
+
+    async def _find_not_awaited(self, run: Run) -> None:
+        """The type check misses a call that is assigned or put in a list, and the model would take it for done."""
+        if self._functions and isinstance(counts := await run.variable(values.NOT_AWAITED), dict):
+            self._not_awaited = [function for function in self._functions if counts.get(function)]
 
     async def _advance(self, run: Run) -> None:
         """Give the program what it has stopped for."""
@@ -409,6 +419,7 @@ class Program:
             for call in self._calls
             if call.was_restarted
         ]
+        notes += [f"A call of {function} did not run, since it was never awaited." for function in self._not_awaited]
         if self._printed:
             cut = self._printed_length - MAX_PRINTED_LENGTH
             notes.append(f"Printed:\n{''.join(self._printed)}" + f"\n({cut} more characters are left out)" * (cut > 0))
@@ -446,6 +457,8 @@ class Program:
 
 def _normalized(code: str) -> str:
     code = re.sub(r"\r\n?", "\n", code.removeprefix("\ufeff"))
+    if fenced := re.fullmatch(r"(\n*)```(?:py|python3?)?(\n.*\n)```\s*", code, re.DOTALL):
+        code = fenced[1] + fenced[2]  # each line keeps its number
     return textwrap.dedent(code) if re.match(r"\n*[ \t]", code) else code
 
 

@@ -203,5 +203,9 @@ class Run:
         finally:
             self._charge.add(-len(snapshot))
 
+    async def variable(self, name: str) -> object:
+        """The value of a global, once the program has ended."""
+        return await self._session.feed_run(name)
+
     async def close(self) -> None:
         await self._held.aclose()

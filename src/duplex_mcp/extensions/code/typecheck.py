@@ -17,13 +17,17 @@ MAX_LINE_LENGTH = 300
 MAX_KEYS_LENGTH = 2000
 
 _FINDING = re.compile(r"^[^:\n]*:(\d+):(\d+): (error|warning)\[([a-z-]+)\] (.*)$", re.MULTILINE)
-_MISMATCH = re.compile(r"Expected `(.*)`, found `(.*)`$|with declared type `(.*)` on .*: value of type `(.*)`$")
+_MISMATCH = re.compile(r"[Ee]xpected `(.*)`, found `(.*)`$|with declared type `(.*)` on .*: value of type `(.*)`$")
+_ANNOTATED = re.compile(r"^Object of type `(.*)` is not assignable to `(.*)`$")
 _FUNCTION = re.compile(rf"`{NAMESPACE}\.(\w+)`")
 # The sandbox has these, though its checker does not know them.
 _RUNS_UNDECLARED = re.compile(
     r"^Name `(map|filter|format|[gs]etattr|hasattr|issubclass|(Import|ModuleNotFound|UnboundLocal|Unicode..code)Error)`"
     r"|^Module `asyncio` has no member `(create_task|wait|Task|ALL_COMPLETED|FIRST_COMPLETED|FIRST_EXCEPTION)`"
 )
+# A program may change a result like any dict.
+_CHANGES_A_RESULT = re.compile(r"^Invalid assignment to key|^Cannot pop required|`<TypedDict with items")
+_MODULES = {"asyncio", "base64", "collections", "datetime", "itertools", "json", "math", "random", "re", "time"}
 _SAME_KIND = {"tuple": "list", "LiteralString": "str", "defaultdict": "dict", "Counter": "dict"}
 _ADVICE = {
     "unused-awaitable": "Write `await` before the call.",
@@ -55,27 +59,46 @@ def _may_be_right(finding: Finding, line: str, code: str, stubs: Stubs) -> bool:
     before, rest = line[: column - 1], line[column - 1 :]
     if line.startswith("from __future__ import"):  # the stubs come before it
         return True
-    if _RUNS_UNDECLARED.search(message):
+    if _RUNS_UNDECLARED.search(message) or _CHANGES_A_RESULT.search(message):
         return True
-    if rule == "invalid-argument-type":
+    if rule == "invalid-assignment" and (found := _ANNOTATED.match(message)):
+        return _may_fit(found[1], found[2], stubs, in_full=False)
+    if rule in ("invalid-argument-type", "invalid-return-type"):
         if rest.startswith("**"):  # the checker tries the dict's values for every parameter
             return True
-        types = [each for each in found.groups() if each] if (found := _MISMATCH.search(message)) else []
+        if not (found := _MISMATCH.search(message)):
+            return " | " in message
+        expected, given = filter(None, found.groups())
+        function, argument = _FUNCTION.search(message), re.match(r"\w*", rest)
+        if given == "None":  # many schemas leave out the null that an optional argument or key takes
+            if key := re.match(r'Invalid argument to key "(.*?)"', message):
+                return bool(re.search(rf'\b{re.escape(key[1])}"?: NotRequired', stubs.source))
+            if function and argument and argument[0] in stubs.optional.get(function[1], ()):
+                return True
+        if not function and " | " in given:  # as for `len`, whose `Sized` is no kind of JSON value
+            return True
         is_written_out = bool(re.match(r"""\w+\s*=\s*\[\s*["'\d]""", rest))
-        return bool(types) and _may_fit(types[1], types[0], stubs, in_full=is_written_out)
+        return _may_fit(given, expected, stubs, in_full=is_written_out)
     if rule == "invalid-key":
-        key = re.match(r'Unknown key "(.*?)" for', message)
-        # A computed key, or one that the program adds to a result.
-        return not key or bool(re.search(rf"""\[["']{re.escape(key[1])}["']\]\s*=(?!=)""", code))
-    if rule in ("unresolved-attribute", "unsupported-operator"):
-        # The values of {"id": 1, "name": "a"} are all taken for `int | str`.
-        return " | " in message and "None" not in message
+        if not (key := re.match(r'Unknown key "(.*?)" for', message)):  # a computed one
+            return True
+        name = re.escape(key[1])
+        return bool(re.search(rf"""\[["']{name}["']\]\s*=(?!=)|\.(update|setdefault|pop)\(.*\b{name}\b""", code))
+    # The values of {"id": 1, "name": "a"} are all taken for `int | str`, and what may be None seldom is.
+    if rule == "unresolved-attribute":
+        return " in union " in message
+    if rule in ("unsupported-operator", "not-iterable"):
+        return " | " in message
+    if rule == "unknown-argument":
+        return bool(re.search(r"\.update\([^(]*$", before))
+    if rule == "not-subscriptable":  # it names only the member of the union that fails
+        return "type `None`" in message
     # Only builtins have overloads, which those unions fail too. One that is called like a tool was mistaken for a tool.
     return rule == "no-matching-overload" and not (before.endswith("await ") or re.match(r"\w+\(\s*\w+=", rest))
 
 
 def _may_fit(found: str, expected: str, stubs: Stubs, *, in_full: bool) -> bool:
-    """Whether some value of the type found would do, or with `in_full` every one. None must always be expected."""
+    """Whether some value of the type found would do, or with `in_full` every one."""
 
     def members(node: ast.expr) -> Iterator[tuple[str, ast.expr]]:
         """Each member of a union, with the kind of JSON value that it is."""
@@ -91,8 +114,8 @@ def _may_fit(found: str, expected: str, stubs: Stubs, *, in_full: bool) -> bool:
 
     def fits(given: ast.expr, wanted: ast.expr) -> bool:
         accepted = list(members(wanted))
-        verdicts = [(kind, any(member_fits(kind, node, *each) for each in accepted)) for kind, node in members(given)]
-        return (all if in_full else any)(verdict for _, verdict in verdicts) and ("None", False) not in verdicts
+        verdicts = (any(member_fits(*member, *each) for each in accepted) for member in members(given))
+        return all(verdicts) if in_full else any(verdicts)
 
     def member_fits(kind: str, given: ast.expr, wanted_kind: str, wanted: ast.expr) -> bool:
         if {kind, wanted_kind} & {"Any", "Unknown"} or (kind, wanted_kind) == ("int", "float"):
@@ -128,12 +151,18 @@ def explain(findings: list[Finding], code: str, stubs: Stubs, functions: Functio
         if rule == "unresolved-reference" and (name := re.search("`(.*?)`", message)):
             if functions.tool_named(name[1]) in left_out:
                 advice.append("A program cannot call this tool: call other tools by their own names.")
+            elif name[1] in _MODULES:
+                advice.append(f"Write `import {name[1]}` first.")
             elif similar := functions.similar_to(name[1][:100], left_out):
                 advice.append(f"Tools with similar names: {', '.join(similar)}.")
         elif "`return` statement outside" in message:
             advice.append("End with an expression: its value is the result.")
         elif "CoroutineType" in message and rule != "unused-awaitable":
             advice.append(_ADVICE["unused-awaitable"])
+        elif (name := re.match(r"Object of type `(\w+).*` has no attribute `(\w+)`", message)) and (
+            name[1] in stubs.typed_dicts
+        ):
+            advice.append(f'It is a dict: write ["{name[2]}"].')
         elif rule == "invalid-key" and (name := re.search("TypedDict `(.*?)`", message)):
             keys = ", ".join(stubs.typed_dicts.get(name[1], ()))
             advice.append(keys and f"Its keys are: {keys[:MAX_KEYS_LENGTH]}.")

@@ -20,6 +20,8 @@ from duplex_mcp.protocol.values import write_for_validation
 from duplex_mcp_types.json_data import ExactFloat, parse_float
 
 HOST_FUNCTION = "__call_tool"
+NOT_AWAITED = "__not_awaited"
+"""The variable that counts, for each function, the calls that were written and have not been awaited."""
 
 _BUILTINS = {name for name in dir(builtins) if not (name.startswith("_") or keyword.iskeyword(name))}
 _LOOP_TARGET = re.compile(r"\bfor\b(?=([\w\s,*()\[\]]{1,300}?)\bin\b)")
@@ -33,6 +35,8 @@ def __make_check(type=type, len=len, str=str):
 
     def check(value, what, limit_name, limit):
         def other(part):
+            if type(part).__name__ == "coroutine":
+                raise TypeError(what + " cannot hold a coroutine. Write `await` before the call.")
             if type(part) is not Decimal:
                 raise TypeError(what + " cannot hold a value of the type " + type(part).__name__ + ". {_ADVICE}.")
             return str(part)
@@ -45,18 +49,36 @@ def __make_check(type=type, len=len, str=str):
 
 __check = __make_check()
 
+{NOT_AWAITED} = {{}}
+
 def __tool(name):
-    async def call(**arguments):
+    async def run(arguments):
+        {NOT_AWAITED}[name] -= 1
         __check(arguments, "The arguments of " + name, "program_argument_bytes", __argument_bytes)
         return await {HOST_FUNCTION}(name, arguments)
 
+    def call(**arguments):
+        {NOT_AWAITED}[name] = {NOT_AWAITED}.get(name, 0) + 1
+        return run(arguments)
+
     return call
+"""
+# The sandbox makes a list of a generator expression, which its own `next` refuses.
+_NEXT = """\
+def __make_next(next=next, type=type, list=list, iter=iter):
+    def take(items, *default):
+        return next(iter([items.pop(0)] if items else []) if type(items) is list else items, *default)
+
+    return take
+
+next = __make_next()
 """
 
 
 def prelude(functions: Iterable[str], code: str, limits: Limits) -> str:
     """What runs before a program, and defines its functions."""
     lines = [f"{name} = __tool({name!r})" for name in functions]
+    lines += [_NEXT] if "next" in code else []
     # In a comprehension at the top level, as in `[id for id in ids]`, the sandbox takes a variable that is named like a
     # builtin for that builtin, unless the name is also a global.
     targets = {name for target in _LOOP_TARGET.findall(code) for name in re.findall(r"\w+", target)}
