@@ -257,3 +257,23 @@ async def test_tools_are_found_as_include_has_changed_them():
         assert await found(client, "tenant") == await found(client, "wipe query") == []
         assert "There is 1, for: db, ask." in (await listed(client))["search_tools"].description
         assert "db_wipe" not in await listed(client)
+
+
+async def test_features_that_are_made_for_each_list_show_each_change():
+    state = {"description": "Send a letter", "schema": {"type": "object", "properties": {"urgent": {"default": 1}}}}
+
+    class Fresh(Catalogue):
+        async def list(self, kind, ctx, cursor):
+            return [Listed("post", **state)]
+
+    server = searching()
+    server.include(Fresh([]), visible=lambda ctx, tool: "secret" not in tool.tags)
+    async with Client(server) as client:
+        assert await found(client, "letter") == await found(client, "letter") == ["post"]
+        state["schema"]["properties"]["urgent"]["default"] = True
+        assert (await search(client, "letter"))[0]["inputSchema"]["properties"]["urgent"]["default"] is True
+        for hiding in ({"tags": {"secret"}}, {"visible": lambda ctx, tool: False}):
+            state |= hiding
+            assert await found(client, "letter") == []
+            del state[next(iter(hiding))]
+            assert await found(client, "letter") == ["post"]

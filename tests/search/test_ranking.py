@@ -9,8 +9,10 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from duplex_mcp import Client
+from duplex_mcp.extensions.search import ToolSearch
 from duplex_mcp.openapi import OpenAPI
-from tests.search.support import Listed, found, listed, search, searching
+from tests.code_mode.support import coding
+from tests.search.support import Catalogue, Listed, found, listed, search, searching
 from tests.support import needs
 from tests.support.calls import first_text
 
@@ -79,6 +81,11 @@ async def test_the_list_is_short_for_any_catalogue(name):
     assert [*tools] == ["search_tools", "call_tool"]
     assert "There are 1,500, for: " in tools["search_tools"].description
     assert len(json.dumps([tool.to_wire() for tool in tools.values()], ensure_ascii=False).encode()) < 1250
+    server = coding(ToolSearch(embeddings=False))
+    server.include(Catalogue(Listed(name.format(word=word)) for word in words))
+    async with Client(server) as client:
+        entries = [tool.to_wire() for tool in (await listed(client)).values()]
+    assert len(json.dumps(entries, ensure_ascii=False, separators=(",", ":")).encode()) < 1750
 
 
 async def test_the_hint_names_a_small_source_beside_a_large_one():

@@ -33,7 +33,8 @@ if TYPE_CHECKING:
 __all__ = ["ToolSearch"]
 
 MAX_RESULTS = 20
-HINT_BYTES = 320
+HINT_BYTES, SHORT_HINT_BYTES = 320, 140
+"""The short one keeps a list under 500 tokens that also has `run_code`."""
 RESULTS_KEPT = 1024
 PARTIAL = "Some tools could not be searched, because their source did not answer. Search again later for those."
 
@@ -254,7 +255,8 @@ class _Searcher:
                             catalogue.searchable[tool.name] = tool
                         if tool.meta and (page_of(entry) or not is_for_model):
                             catalogue.for_apps.append(tool.name)
-                catalogue.hint = await _hint([*catalogue.searchable])
+                room = HINT_BYTES if len(listed) == len(ToolSearch.listed_tools) else SHORT_HINT_BYTES
+                catalogue.hint = await _hint([*catalogue.searchable], room)
                 self._catalogues[tools] = catalogue
         return self._catalogues[tools]
 
@@ -263,7 +265,9 @@ class _Searcher:
         found = await (catalogue.index or await self._index(catalogue)).search(query, limit)
         if named := catalogue.searchable.get(query.strip()):
             found = [*dict.fromkeys([named, *found])][:limit]
-        results = [catalogue.results.get(tool) or self._result(catalogue, tool, tools) for tool in found]
+        results = [
+            catalogue.results.get(tool) or self._result(catalogue, tool, tools) async for (tool,) in in_turns(found, 1)
+        ]
         allowed = shares([size for _, size in results])
         return [
             result if size <= share else shortened(result, share)
@@ -292,7 +296,7 @@ class _Searcher:
         return sized
 
 
-async def _hint(names: Sequence[str]) -> str:
+async def _hint(names: Sequence[str], room: int) -> str:
     """How many tools there are, and the commonest nouns of their names.
 
     The first noun of each name counts first, so that a small source is named before the topics of a large one.
@@ -304,9 +308,9 @@ async def _hint(names: Sequence[str]) -> str:
             for counts, noun in zip(by_position, nouns, strict=False):
                 counts[noun] += 1
     topics, size = [], 0
-    for noun in dict.fromkeys(noun for counts in by_position for noun, _ in counts.most_common(HINT_BYTES)):
+    for noun in dict.fromkeys(noun for counts in by_position for noun, _ in counts.most_common(room)):
         # Outside ASCII a byte may be a whole token.
-        if (size := size + (1 if noun.isascii() else 2) * len(noun.encode()) + 2) > HINT_BYTES:
+        if (size := size + (1 if noun.isascii() else 2) * len(noun.encode()) + 2) > room:
             break
         topics.append(noun)
     count = "There is 1" if len(names) == 1 else f"There are {len(names):,}"

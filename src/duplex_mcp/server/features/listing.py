@@ -244,7 +244,7 @@ class WholeListing(Listing):
         kept = self._kept
         await self._fill_all([*map(_Part, self._mounts)])
         shown = [each for pages in self._shown.values() for each in pages]
-        made_of = (self._is_partial, shown)
+        made_of = (self._is_partial, [(page.views, hidden) for page, hidden in shown])
         whole = next((each for each in (self._last.whole, kept.latest.whole) if each and each.made_of == made_of), None)
         if whole is None:
             whole = WholePage(await _first_of_each_name(shown))
@@ -336,17 +336,31 @@ class WholeListing(Listing):
         return frozenset(hidden)
 
 
-def _shared_view(mount: Mount, feature: Feature, known: WeakValueDictionary[int, MountedFeature]) -> MountedFeature:
+def _shared_view(mount: Mount, feature: Feature, known: WeakValueDictionary[object, MountedFeature]) -> MountedFeature:
     """Callers with different parts of one catalogue share a view of each tool, for as long as it stays the same."""
-    old = known.get(id(feature))
-    if old and old.original is feature and feature.is_constant:
+    content = _content_of(feature)
+    old = known.get(content or id(feature))
+    if old and (old.options == feature.options if content else old.original is feature and feature.is_constant):
         return old
     new = mount.view(feature)
     if old and _as_checked(old) == _as_checked(new):
         return old
     _ = new.listed  # made here, where the work is spread over turns
-    known[id(feature)] = new
+    known[content or id(feature)] = new
     return new
+
+
+def _content_of(feature: Feature) -> object:
+    """What a list shows of a feature that has only a model. It finds the view of an equal one, which costs far less
+    than making another, for a provider that makes its features anew for each list."""
+    if not isinstance(feature, Feature) or feature.entry or feature.is_constant or feature.visible or feature.guard:
+        return None
+    model = feature.definition
+    try:
+        json = model.__pydantic_serializer__.to_json(model, warnings=False)
+    except ValueError:  # making the view says what is wrong with it
+        return None
+    return json, feature.name, feature.kind, feature.cache, tuple(feature.tags), tuple(feature.scopes)
 
 
 def _as_checked(view: MountedFeature) -> object:
