@@ -7,6 +7,7 @@ import asyncio
 import logging
 import os
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -40,7 +41,7 @@ def claim_streams() -> tuple[BinaryIO, int]:
 
 
 def serve_stdio(server: Server) -> None:
-    with asyncio.Runner() as runner:
+    with asyncio.Runner() as runner, _woken_by_signals(runner.get_loop()):
         serving = runner.get_loop().create_task(serve_stdio_async(server))
 
         async def wait() -> None:
@@ -53,6 +54,24 @@ def serve_stdio(server: Server) -> None:
                 if not serving.done():
                     logging.getLogger("duplex_mcp").error("A task raised %r, which does not stop the server", error)
         serving.result()
+
+
+@contextmanager
+def _woken_by_signals(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+    """Only the main thread runs a handler. If another thread got the signal, an idle loop would never notice it."""
+    if sys.platform == "win32" or threading.current_thread() is not threading.main_thread():  # Windows's loop does this
+        yield
+        return
+    reader, writer = socket.socketpair()
+    with reader, writer:
+        writer.setblocking(False)
+        loop.add_reader(reader, reader.recv, 4096)
+        earlier = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+        try:
+            yield
+        finally:
+            signal.set_wakeup_fd(earlier)
+            loop.remove_reader(reader)
 
 
 async def serve_stdio_async(server: Server) -> None:

@@ -342,7 +342,9 @@ async def test_on_stdio(tmp_path):
     ):
         process = psutil.Process(int(await text(client, "one_pid")))
         file.write_text(json.dumps({"mcpServers": {"one": ENTRY, "two": ENTRY}}))
-        next(each for each in process.parents() if "gateway" in each.cmdline()).send_signal(signal.SIGHUP)
+        gateway = next(each for each in process.parents() if "gateway" in each.cmdline())
+        # The system may give a signal to any thread. On Linux, a thread's id chooses one that is not the loop's.
+        os.kill(gateway.threads()[1].id if sys.platform == "linux" else gateway.pid, signal.SIGHUP)
         await anext(changes)
         assert await prefixes(client) == {"one", "two"}
         assert await text(client, "one_pid") == str(process.pid)
