@@ -17,6 +17,7 @@ if sdk == "fastmcp":
     from fastmcp import Context, FastMCP
 
     server, options = FastMCP("ledger"), {"show_banner": False, "log_level": "CRITICAL"}
+    options |= {"port": int(port[0])} if port else {}
 elif sdk == "mcp":
     from mcp.server.mcpserver import Context, MCPServer
 
