@@ -116,7 +116,7 @@ async def work_through_reloads(*, users, reloads):
         people, port = [User(f"user{number}", figures, folder) for number in range(users)], free_port()
         file, log, url = folder / "gateway.json", folder / "log", f"http://127.0.0.1:{port}/mcp"
         listed, servers = {each.name: {"groups": ["staff"]} for each in people}, entries(folder, stack)
-        login = {"issuer": provider.origin, **CREDENTIALS}
+        login = {"issuer": provider.origin, "token_endpoint_auth_method": "client_secret_post", **CREDENTIALS}
         document = {"url": url, "secret_keys": KEYS, "audit": "audit.jsonl", "mcpServers": servers}
         document["auth"] = {"login": login, "users": listed}
         file.write_text(json.dumps(document))
