@@ -105,5 +105,5 @@ def pytest_collection_finish():
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
-    """One more than the cores, since many tests wait for another process."""
-    return min(os.cpu_count() + 1, 8)
+    """Two for each core, since many tests wait for another process."""
+    return min(2 * os.cpu_count(), 8)
