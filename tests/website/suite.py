@@ -41,9 +41,16 @@ NARROW_CELLS = """() => [...document.querySelectorAll("article td")]
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def page():
+async def browser():
     async with launch_chromium() as browser:
-        yield await browser.new_page()
+        yield browser
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def page(browser):
+    """A tab for each test, since a page may still ask for its icon after the test is over."""
+    async with await browser.new_page() as page:
+        yield page
 
 
 @pytest.fixture(params=["disk", "http"])
