@@ -7,22 +7,23 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from inspect import Parameter
-from typing import TYPE_CHECKING, Any, TypeAlias, cast
+from typing import Any, Protocol, TypeAlias, cast
 
 from duplex_mcp.server.context import Context
-from duplex_mcp.server.features.dependencies import Dependencies, Depends
+from duplex_mcp.server.features.dependencies import Dependencies, Depends, Overrides
 from duplex_mcp.server.features.function import dependency_marker
 from duplex_mcp.server.features.signature import body_of, name_of, signature_of
 from duplex_mcp.server.runtime.call import RouteCall
-
-if TYPE_CHECKING:
-    from duplex_mcp.server.features.catalog import Catalog
 
 RouteHandler: TypeAlias = Callable[..., object]
 
 METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE")
 # These types of path parameter are the ones that both Litestar and FastAPI know.
 _SEGMENT = re.compile(r"[^{}?#\s]+|\{[A-Za-z_]\w*(:(str|int|float|uuid|path))?\}", re.ASCII)
+
+
+class _ServerOfRoute(Protocol):
+    def overrides_for(self, ctx: Context) -> Overrides: ...
 
 
 class HTTPRoute:
@@ -65,7 +66,7 @@ class HTTPRoute:
         # The handler is run as a dependency is, so that the two can take the same things.
         self._result = Parameter("result", Parameter.KEYWORD_ONLY, default=Depends(handler))
         self._injector = Dependencies(
-            _RequestInjector(handler), {}, lambda ctx: cast("Catalog", ctx._owner).overrides_for(ctx)
+            _RequestInjector(handler), {}, lambda ctx: cast(_ServerOfRoute, ctx._owner).overrides_for(ctx)
         )
         try:
             self._injector.provides(self._result)
