@@ -235,9 +235,16 @@ async def test_an_answer_is_checked_with_its_own_caller(server, connect, era, yi
     assert wiped == [True]
 
 
-@pytest.mark.parametrize("kind", ["async", "thread", "on a generator"])
-async def test_a_guard_that_did_not_ask_who_calls_is_checked_again(server, era, kind):
-    banned, wiped = [], []
+KINDS_OF_GUARD = ["async", "thread", "on a generator", "helper", "method", "given", "in state", "variable", "wrap"]
+
+
+@pytest.mark.parametrize("kind", KINDS_OF_GUARD)
+async def test_a_guard_that_did_not_ask_who_calls_is_checked_again(era, kind):
+    @asynccontextmanager
+    async def lifespan(server):
+        yield policy
+
+    server, banned, wiped = Server("guarded", lifespan=lifespan), [], []
 
     async def on_loop(ctx: Context):
         await asyncio.sleep(0)
@@ -258,7 +265,48 @@ async def test_a_guard_that_did_not_ask_who_calls_is_checked_again(server, era, 
         if banned:
             raise ToolError("Banned")
 
-    guard = {"async": on_loop, "thread": in_thread, "on a generator": plain}[kind]
+    class Policy:
+        def require(self):
+            self._compare(banned)
+
+        @staticmethod
+        def _compare(names):
+            if names:
+                raise ToolError("Banned")
+
+    policy, allowed = Policy(), ContextVar("allowed")
+
+    def require():
+        plain()
+
+    def by_helper():
+        yield require()
+
+    def by_method():
+        yield policy.require()
+
+    def by_given(given=Depends(Policy)):
+        yield given.require()
+
+    def by_state(ctx: Context):
+        yield ctx.state.require()
+
+    async def by_variable():
+        yield allowed.get().result()
+
+    @wraps(connection)
+    def wrapper():
+        require()
+        return connection()
+
+    @server.use
+    async def decide(ctx, call_next):
+        allowed.set(decision := asyncio.Future())
+        decision.set_exception(ToolError("Banned")) if banned and kind == "variable" else decision.set_result(1)
+        return await call_next()
+
+    guards = [on_loop, in_thread, plain, by_helper, by_method, by_given, by_state, by_variable, wrapper]
+    guard = guards[KINDS_OF_GUARD.index(kind)]
 
     @server.tool
     async def wipe(ctx: Context, _=Depends(guard)) -> None:
@@ -292,6 +340,50 @@ async def test_a_lock_that_refuses_nobody_is_not_taken_again(server, era):
 
     async with Client(server, revision=era, on_elicit=yes) as client:
         assert await text(client, "work") == "accept"
+
+
+async def test_a_library_s_connection_is_not_opened_again(era):
+    @asynccontextmanager
+    async def lifespan(server):
+        pool = asyncio.Queue()
+        pool.put_nowait("the only connection")
+        yield pool
+
+    server, current = Server("pooled", lifespan=lifespan), ContextVar("current")
+
+    def give_back(pool, connection):
+        if connection is None:
+            raise ToolError("Lost")
+        pool.put_nowait(connection)
+
+    async def opened(ctx: Context):
+        current.set(connection := await ctx.state.get())
+        yield connection
+        give_back(ctx.state, connection)
+
+    @server.tool
+    async def work(ctx: Context, _=Depends(opened)) -> str:
+        return (await ctx.elicit("Sure?", bool)).action
+
+    async with Client(server, revision=era, on_elicit=yes) as client:
+        assert await text(client, "work") == "accept"
+
+
+async def test_a_guard_that_waits_for_its_own_lock_is_named(era, caplog):
+    server, lock = Server("locked", limits=Limits(provider_timeout=0.1)), asyncio.Lock()
+
+    async def guarded_lock(ctx: Context):
+        async with lock:
+            yield ctx.principal
+
+    @server.tool
+    async def work(ctx: Context, _=Depends(guarded_lock)) -> None:
+        await ctx.elicit("Sure?", bool)
+
+    async with Client(server, revision=era, on_elicit=yes) as client:
+        with pytest.raises(MCPError, match="provider_timeout"):
+            await client.call_tool("work")
+    assert "the dependency guarded_lock" in caplog.text
 
 
 async def test_a_cache_gets_nobody_past_a_generator(server):

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import builtins
-import dis
 import inspect
-import math
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import (
     AbstractAsyncContextManager,
@@ -27,6 +25,7 @@ from weakref import WeakKeyDictionary
 
 from duplex_mcp.server.context import Context
 from duplex_mcp.server.features.function import Injector, dependency_marker, is_context, missing_dependency
+from duplex_mcp.server.features.guards import can_refuse
 from duplex_mcp.server.features.signature import (
     CallableSignature,
     UnresolvedAnnotationError,
@@ -37,6 +36,8 @@ from duplex_mcp.server.features.signature import (
 )
 from duplex_mcp.server.runtime.call import AccessCheck, CheckAborted
 from duplex_mcp.server.runtime.threads import Threads
+
+logger = logging.getLogger("duplex_mcp")
 
 T = TypeVar("T")
 
@@ -114,9 +115,9 @@ class _Step:
     function: Callable[..., Any]
     is_async: bool
     yields: bool
-    has_refusal: bool
-    """Whether its code raises a refusal, before its `yield` if it has one."""
     sources: list[tuple[Parameter, _Source]]
+    can_refuse: bool | None = None
+    """Whether its code has a way to refuse a caller. None until it has run."""
     reads_caller: bool | None = None
     """Whether it has ever asked who the caller is. None until it has run."""
 
@@ -134,31 +135,11 @@ class _Step:
         """
         steps = [*self.with_inner()]
         from_host = any(isinstance(source, _FromHost) for step in steps for _, source in step.sources)
-        is_guard = self.has_refusal or from_host or any(step.reads_caller is not False for step in steps)
+        is_guard = self.can_refuse or from_host or any(step.reads_caller is not False for step in steps)
         return is_guard or not any(step.yields for step in steps)
 
 
 _Source: TypeAlias = _Step | _FromHost | _Default | None
-
-
-_FAULTS = {name for name in vars(builtins) if name.endswith("Error")} - {"PermissionError"}
-
-
-def _has_refusal(function: object) -> bool:
-    """Whether a `raise` before the `yield` names something other than a built-in error, which only reports a fault.
-
-    A guard may go by a context variable, or ask who calls only on some days. Watching it run would not show that.
-    """
-    if not (code := getattr(function, "__code__", None)):
-        return False
-    lines = [(each, each.positions.lineno or 0) for each in dis.get_instructions(code) if each.positions]
-    # The low bits of RESUME's argument are 1 after a `yield`, and 3 after an `await`.
-    yields = [line for each, line in lines if each.opname == "RESUME" and (each.arg or 0) & 3 == 1]
-    raises = {line for each, line in lines if each.opname == "RAISE_VARARGS" and each.arg}
-    faults = {
-        line for each, line in lines if each.opname == "LOAD_ASSERTION_ERROR" or _FAULTS & {*each.argrepr.split()}
-    }
-    return any(line <= max(yields, default=math.inf) for line in raises - faults)
 
 
 class _Plan:
@@ -222,7 +203,7 @@ class _Plan:
         body = signature.layers[-1]
         yields = inspect.isasyncgenfunction(body) or inspect.isgeneratorfunction(body)
         is_async = inspect.iscoroutinefunction(body_of(function))
-        return _Step(function, is_async, yields, _has_refusal(body_of(body)), sources)
+        return _Step(function, is_async, yields, sources)
 
     def _from_host(self, parameter: Parameter) -> _FromHost:
         for index, group in enumerate(self.groups):
@@ -265,6 +246,9 @@ class _Resolution:
             ordered = [value for each, value in values if each.kind is each.POSITIONAL_ONLY]
             named = {each.name: value for each, value in values if each.kind is not each.POSITIONAL_ONLY}
             self._values[source] = await self._watching_caller(source, partial(source.function, *ordered, **named))
+            if source.can_refuse is None and any(step.yields for step in source.with_inner()):
+                given = [self._ctx.state if value is self._ctx else value for _, value in values]
+                source.can_refuse = can_refuse(source.function, given)
         return self._values[source]
 
     async def _watching_caller(self, step: _Step, function: Callable[[], Any]) -> Any:
@@ -382,6 +366,14 @@ class Dependencies:
                 except CheckAborted:  # it asks the client, and is passed, unless it only lacks what middleware sets
                     if not (isinstance(ctx._call, AccessCheck) and ctx._call.has_values):
                         raise
+                except asyncio.CancelledError:
+                    if step.yields and ctx.is_access_check:
+                        logger.warning(
+                            "A check of access ended while it waited for the dependency %s. If that takes a lock which "
+                            "the call holds, have it yield without the lock when ctx.is_access_check is true.",
+                            name_of(step.function),
+                        )
+                    raise
 
     def _plan_for(self, parameters: Sequence[Parameter], ctx: Context) -> _Plan:
         overrides = self._overrides_for(ctx)
