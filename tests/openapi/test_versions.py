@@ -2,6 +2,8 @@
 
 import json
 
+from aiohttp.http_parser import HttpRequestParserPy
+
 from tests.openapi.support import INTEGER, STRING, client_of, content, document, one, parameter, record, ref, tools_of
 
 
@@ -55,7 +57,9 @@ async def test_swagger_lists_and_forms(api):
     ]
 
 
-async def test_version_3_2(api):
+async def test_version_3_2(api, monkeypatch):
+    # The mock's compiled parser cannot name the method QUERY in the oldest aiohttp that we support.
+    monkeypatch.setattr("aiohttp.web_protocol.HttpRequestParser", HttpRequestParserPy)
     form = content(record(a=STRING, b={"type": "array"}), "application/x-www-form-urlencoded")
     item = {
         "query": {"requestBody": {"content": {"application/json": {"$ref": "#/components/mediaTypes/Search"}}}},
