@@ -53,7 +53,7 @@ def _before_yield(code: CodeType) -> tuple[bool, set[str], set[object]]:
     faults = {
         line for each, line in lines if each.opname == "LOAD_ASSERTION_ERROR" or _FAULTS & {*each.argrepr.split()}
     }
-    names = [str(each.argval) for each, _ in lines if each.opcode in dis.hasname or each.opcode in dis.hasfree]
+    names = [str(each.argval) for each, _ in lines if each.opcode in dis.hasname or each.opname == "LOAD_DEREF"]
     return bool(raises - faults), set(names), {name for name, then in itertools.pairwise(names) if then == "get"}
 
 
