@@ -4,6 +4,7 @@ import asyncio
 import base64
 import json
 from contextlib import asynccontextmanager
+from decimal import Decimal
 
 import pytest
 from aiohttp import web
@@ -94,6 +95,14 @@ RESULTS = [
         {"content": [{"type": "resource_link", "uri": "a://b", "name": "c"}]},
         '{"name":"c","type":"resource_link","uri":"a://b"}',
     ),
+    ({"content": [{**IMAGE, "data": DATA.rstrip("=")}]}, ("image/png", b"bytes")),
+    ({"content": [{**IMAGE, "mimeType": "image/svg+xml"}]}, "bytes"),
+    ({"content": [resource(blob=DATA, mimeType="application/json")]}, ["Resource file:///a:", "bytes"]),
+    ({"content": [resource(blob="6Q==", mimeType="text/csv; charset=latin-1")]}, ["Resource file:///a:", "é"]),
+    (
+        {"content": [resource(blob="6Q==", mimeType="text/csv")]},
+        "[Left out: the resource file:///a, since a model cannot read text/csv]",
+    ),
     ({"content": [said("No"), IMAGE], "isError": True}, "No\n[Left out of this error: image/png]"),
     ({"content": [FOR_USER]}, "[Left out: text for the user only]"),
 ]
@@ -106,6 +115,26 @@ async def test_every_kind_of_result_reaches_the_model(era):
     assert [part.outcome == "failed" for part in parts] == ["isError" in result for result, _ in RESULTS]
     assert parts[-1].metadata == {"user_content": [FOR_USER]}
     assert not client.is_open
+
+
+async def test_a_models_numbers_arrive_with_all_their_digits(era):
+    server, amount = Server("bank"), "12345678901234567890.12"
+    written = f'{{"amount": {amount}}}'
+
+    @server.tool
+    def pay(amount: Decimal) -> str:
+        return str(amount)
+
+    @server.tool
+    async def delegate(ctx: Context) -> str:
+        call = (await ctx.sample("Pay", tools=[types.Tool(name="pay", input_schema={"type": "object"})])).content
+        return (await ctx.call_tool(call.name, call.input)).content[0].text
+
+    sampler = ModelSampler(FunctionModel(lambda *_: ai.ModelResponse([ai.ToolCallPart("pay", written)])))
+    toolset = ClientToolset(Client(server, revision=era, on_sample=sampler))
+    direct, sampled, nan = await returns(toolset, [("pay", written), ("delegate", ""), ("pay", '{"amount": NaN}')])
+    assert (direct.content, sampled.content) == (amount, amount)
+    assert nan.outcome == "failed" and "not called" in nan.content
 
 
 async def test_a_model_is_shown_a_groups_tools_and_told_of_failures():

@@ -1,5 +1,6 @@
 """Python values to JSON and back, with nothing changed on the way."""
 
+import base64
 import copy
 import dataclasses
 import json
@@ -126,6 +127,12 @@ def write_for_validation(data: Any) -> tuple[bytes, bool]:
     """JSON text for pydantic to read, and whether the data holds an `ExactFloat`, whose digits that would lose."""
     text = to_json(data, context=NUMBER_MARK)
     return (text, False) if text.find(_MARK_BYTES) < 0 else (_MARKED.sub(rb"\1", text), True)
+
+
+def decode_base64(encoded: str) -> bytes:
+    """A content block's bytes. Some servers wrap the lines, or leave the padding off. Raises ValueError."""
+    digits = "".join(encoded.split()).rstrip("=")
+    return base64.b64decode(digits + "=" * (-len(digits) % 4), altchars=b"-_", validate=True)
 
 
 def refuse_non_finite(data: Any) -> None:

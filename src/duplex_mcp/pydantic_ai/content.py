@@ -1,19 +1,22 @@
 """The protocol's tools and their results, as pydantic-ai has them."""
 
-import base64
 from collections.abc import Sequence
+from contextlib import suppress
+from email.message import Message
 from typing import TypeAlias
 
 from pydantic_ai.messages import BinaryContent
 from pydantic_ai.tools import ToolAnnotations, ToolDefinition
 
 import duplex_mcp_types as types
+from duplex_mcp.openapi.responses import is_text
 from duplex_mcp.protocol.errors import INVALID_PARAMS, MCPError
-from duplex_mcp.protocol.jsonrpc import dump, load
+from duplex_mcp.protocol.jsonrpc import JSONObject, dump, load
+from duplex_mcp.protocol.values import decode_base64, parse_json
 
 Part: TypeAlias = str | BinaryContent
 
-_READABLE = ("image/", "audio/", "video/", "text/", "application/pdf", "application/json")
+_READABLE = ("image/", "audio/", "video/", "application/pdf")
 
 
 def definition_of(tool: types.Tool, name: str) -> ToolDefinition:
@@ -30,6 +33,14 @@ def definition_of(tool: types.Tool, name: str) -> ToolDefinition:
             open_world=hints.open_world_hint,
         ),
     )
+
+
+def arguments_of(written: str | JSONObject | None) -> JSONObject:
+    """A model's arguments, with the digits that pydantic-ai's own parsing would round away. Raises ValueError."""
+    arguments = parse_json(written.encode()) if written and isinstance(written, str) else written or {}
+    if not isinstance(arguments, dict):
+        raise ValueError("they must be a JSON object")
+    return arguments
 
 
 def is_for_model(block: types.ContentBlock) -> bool:
@@ -57,19 +68,29 @@ def as_text(parts: Sequence[Part]) -> str:
     return "\n".join(texts) or "The tool failed, and did not say why."
 
 
-def binary(data: str, media_type: str) -> BinaryContent:
+def decoded(data: str, media_type: str) -> Part | None:
+    """Text is given as text, since vendors take few of its types as files. None if no model could read it."""
     try:
-        decoded = base64.b64decode("".join(data.split()), validate=True)
+        content = decode_base64(data)
     except ValueError:
         raise MCPError(INVALID_PARAMS, f"The server's {media_type:.100} content is not base64") from None
-    return BinaryContent.narrow_type(BinaryContent(decoded, media_type=media_type))
+    header = Message()
+    header["content-type"] = media_type
+    bare_type = media_type.partition(";")[0].strip().lower()
+    if is_text(bare_type):
+        with suppress(ValueError, LookupError):
+            return content.decode(header.get_content_charset("utf-8"))
+    elif bare_type.startswith(_READABLE):
+        return BinaryContent.narrow_type(BinaryContent(content, media_type=bare_type))
+    return None
 
 
 def _parts_of_block(block: types.ContentBlock) -> list[Part]:
     if isinstance(block, types.TextContent):
         return [block.text]
     if isinstance(block, types.ImageContent | types.AudioContent):
-        return [binary(block.data, block.mime_type)]
+        part = decoded(block.data, block.mime_type)
+        return [f"[Left out: {block.type}, since a model cannot read {block.mime_type}]" if part is None else part]
     if isinstance(block, types.ResourceLink):
         link = {key: value for key, value in block.to_wire().items() if key not in ("icons", "annotations", "_meta")}
         return [dump(link).decode()]
@@ -77,8 +98,8 @@ def _parts_of_block(block: types.ContentBlock) -> list[Part]:
     if isinstance(resource, types.TextResourceContents):
         return [f"Resource {resource.uri}:\n{resource.text}"]
     media_type = resource.mime_type or "application/octet-stream"
-    if media_type.startswith(_READABLE):
-        return [f"Resource {resource.uri}:", binary(resource.blob, media_type)]
+    if (part := decoded(resource.blob, media_type)) is not None:
+        return [f"Resource {resource.uri}:", part]
     return [f"[Left out: the resource {resource.uri}, since a model cannot read {media_type}]"]
 
 

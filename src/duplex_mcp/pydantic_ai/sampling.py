@@ -12,7 +12,7 @@ import duplex_mcp_types as types
 from duplex_mcp.protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, MCPError
 from duplex_mcp.protocol.jsonrpc import dump
 from duplex_mcp.protocol.names import MAX_NAME_LENGTH, valid_names
-from duplex_mcp.pydantic_ai.content import as_one, as_text, binary, definition_of, parts_of
+from duplex_mcp.pydantic_ai.content import arguments_of, as_one, as_text, decoded, definition_of, parts_of
 
 RESPONSES_KEPT = 256
 _STOP_REASONS = {"stop": "endTurn", "length": "maxTokens", "tool_call": "toolUse", "content_filter": "contentFilter"}
@@ -108,7 +108,9 @@ def _request_part(block: _Block, name_by_id: dict[str, str]) -> ai.ModelRequestP
     if isinstance(block, types.TextContent):
         return ai.UserPromptPart(block.text)
     if isinstance(block, types.ImageContent | types.AudioContent):
-        return ai.UserPromptPart([binary(block.data, block.mime_type)])
+        if (part := decoded(block.data, block.mime_type)) is None:
+            raise MCPError(INVALID_PARAMS, f"This client's model cannot read {block.mime_type:.100} as {block.type}")
+        return ai.UserPromptPart([part])
     if isinstance(block, types.ToolUseContent):
         raise MCPError(INVALID_PARAMS, "A tool_use belongs in a message of the assistant")
     if (name := name_by_id.get(block.tool_use_id)) is None:
@@ -150,8 +152,8 @@ def _tool_use(part: ai.ToolCallPart, own_names: dict[str, str]) -> types.ToolUse
     if part.tool_name not in own_names:
         raise MCPError(INTERNAL_ERROR, f"The model called {part.tool_name!r:.100}, which the request does not offer")
     try:
-        arguments = part.args_as_dict(raise_if_invalid=True)
-    except (ValueError, AssertionError):
+        arguments = arguments_of(part.args)
+    except ValueError:
         problem = f"The model's arguments for {part.tool_name!r} are not a JSON object. maxTokens may be too low."
         raise MCPError(INTERNAL_ERROR, problem) from None
     return types.ToolUseContent(id=part.tool_call_id, name=own_names[part.tool_name], input=arguments)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Self
 
 from pydantic_ai import RunContext
@@ -18,10 +19,24 @@ from duplex_mcp.client.timing import logger
 from duplex_mcp.extensions.apps import audiences_of
 from duplex_mcp.protocol.errors import CALL_LOST, CONNECTION_CLOSED, REQUEST_TIMEOUT, MCPError
 from duplex_mcp.protocol.names import MAX_NAME_LENGTH, valid_names
-from duplex_mcp.pydantic_ai.content import as_one, as_text, definition_of, is_for_model, parts_of
+from duplex_mcp.protocol.values import refuse_non_finite
+from duplex_mcp.pydantic_ai.content import arguments_of, as_one, as_text, definition_of, is_for_model, parts_of
 from duplex_mcp_types import Tool
 
 _ANY_ARGUMENTS = SchemaValidator(core_schema.dict_schema(core_schema.str_schema()))  # the server checks the rest
+
+
+class _ExactArguments:
+    """A validator for pydantic-ai, which asks the model again after a `ValidationError`."""
+
+    def validate_python(self, input: Any, **options: Any) -> Any:
+        return _ANY_ARGUMENTS.validate_python(input, **options)
+
+    def validate_json(self, input: str | bytes | bytearray, **options: Any) -> Any:
+        rounded = _ANY_ARGUMENTS.validate_json(input, **options)
+        with suppress(ValueError):  # NaN is refused when it is sent, and part of a stream is never sent
+            return arguments_of(input if isinstance(input, str) else input.decode())
+        return rounded
 
 
 class ClientToolset(AbstractToolset[AgentDepsT]):
@@ -105,7 +120,7 @@ class ClientToolset(AbstractToolset[AgentDepsT]):
                 toolset=self,
                 tool_def=definition_of(tools[own_name], name),
                 max_retries=ctx.max_retries,
-                args_validator=_ANY_ARGUMENTS,
+                args_validator=_ExactArguments(),
             )
             for own_name, name in names.items()
         }
@@ -122,6 +137,10 @@ class ClientToolset(AbstractToolset[AgentDepsT]):
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[AgentDepsT], tool: ToolsetTool[AgentDepsT]
     ) -> ToolReturn:
         """A failure goes to the model as `ToolFailed`. `ModelRetry` would tell it to repeat what may have run."""
+        try:
+            refuse_non_finite(tool_args)
+        except ValueError as error:
+            raise ToolFailed(f"The tool was not called: an argument {error}") from error
         options = self._call_options(ctx) if self._call_options else {}
         try:
             result = await self._client.call_tool(self._own_names.get(name, name), tool_args, **options)
