@@ -101,6 +101,16 @@ def show(body, method="tools/call"):
         {"X-Api-Key": "hunter2", "echo": "it was hunter2!"},
         {"credentials": {"user": "ann", "word": ["hunter2"]}},
         {"requestState": "v1.hunter2"},
+        {"password_confirmation": "hunter2"},
+        {"SecretString": "hunter2"},
+        {"privatekey": "hunter2"},
+        {"private_key_pem": "hunter2"},
+        {"connection_string": "hunter2"},
+        {"access_tokens": ["hunter2"]},
+        {"headers": [["Authorization", "hunter2"]]},
+        {"text": "user      = ann\npassword  = hunter2"},
+        {"text": "password:\thunter2"},
+        {"text": "Cookie: theme=dark; sid=hunter2"},
         {"text": '{"client_secret": "hunter2"}'},
         {"text": "Authorization: Bearer hunter2hunter2"},
         {"text": "DB_PASSWORD=hunter2 ./run"},
@@ -154,6 +164,7 @@ async def test_secret_answers_and_a_client_s_headers_are_masked(traced, revision
 
 def test_other_values_are_shown_and_cannot_act_on_a_terminal(traced):
     plain = {"key": "colour", "maxTokens": 5, "passengers": 2, "author": "Zoë", "_meta": {"progressToken": 7}}
+    plain["required"] = ["password", "user"]
     plain["text"] = "the token is sent --verbose now, password:"
     plain["inputSchema"] = {"properties": {"password": {"type": "string"}}}
     show(plain)
@@ -231,6 +242,8 @@ def asking():
         ("--yes", "as it needs --answer value=..."),
         ("--answer value=many", "The answer value must be an integer"),
         ("--answer value=1 --answer expres=y --yes", "Did you mean 'express'?"),
+        ("--answer value=1 --answer exp=y --yes", "Did you mean 'express'?"),
+        ("--answer value=1 --answer EXPRESS=y --yes", "Did you mean 'express'?"),
         ("--answer value", "Answers are written name=value"),
     ],
 )
@@ -242,6 +255,30 @@ async def test_answers_on_the_command_line(asking, words, expected, monkeypatch)
         assert (done.returncode, done.stdout) == (1, "") and expected in done.stderr
     else:
         assert json.loads(done.stdout)["structuredContent"]["result"] == expected
+
+
+async def test_a_default_in_place_of_an_answer_under_another_name_is_no_success(asking):
+    async with serving(asking) as base:
+        words = ("--answer", "value=1", "--answer", "fast=y", "--yes")
+        done = await asyncio.to_thread(cli_here, "call", f"{base}/mcp", "order", *words)
+    assert (done.returncode, json.loads(done.stdout)) == (1, [1, {"value": 0, "express": False}])
+    assert "no answer for value, express, and no question had a field fast" in done.stderr
+
+
+def test_an_answer_that_could_mean_two_things_is_refused():
+    def take(field, *texts):
+        return GivenAnswers([f"a={text}" for text in texts], accepts=False).take({"a": field})["a"]
+
+    several = {"type": "array", "items": {"enum": ["x", "y"]}}
+    assert (take(several, "x,y", "x"), take(several, "x,", "y"), take(several, "x")) == (["x", "y"], ["x"], ["x"])
+    with pytest.raises(UnansweredError, match="several choices with commas"):
+        take(several, "x", "y")
+    people = {"type": "string", "oneOf": [{"const": id, "title": "Ann"} for id in ("u7", "u8")]}
+    assert (take(people, "u7"), take(people, "2")) == ("u7", "u8")
+    with pytest.raises(UnansweredError, match="could mean u7 or u8"):
+        take(people, "Ann")
+    with pytest.raises(UnansweredError, match="could mean Main or MAIN"):
+        take({"type": "string", "enum": ["Main", "MAIN"]}, "main")
 
 
 def test_a_number_is_no_position_among_choices_that_are_numbers():

@@ -177,13 +177,28 @@ class GivenAnswers:
         """Whether to accept a question for which no answer is needed."""
         self.is_scripted = bool(words) or accepts
         self._texts = _by_name(words, "Answers")
+        self._asked: set[str] = set()
+        self._left_out: list[str] = []
 
     def unused(self) -> list[str]:
         return [name for name, texts in self._texts.items() if texts]
 
+    def note_accepted(self, fields: JSONObject, answers: JSONObject) -> None:
+        self._left_out += [name for name in fields if name not in answers]
+
+    def mismatch(self) -> str | None:
+        """Until the request ends, an answer under a wrong name may be one for a later question."""
+        if self._left_out and (strays := [name for name in self._texts if name not in self._asked]):
+            return (
+                f"The request has run with no answer for {', '.join(dict.fromkeys(self._left_out))}, "
+                f"and no question had a field {' or '.join(strays)}"
+            )
+        return None
+
     def take(self, fields: JSONObject) -> JSONObject:
         """The values for those of a form's fields that have an answer."""
         values = {}
+        self._asked.update(fields)
         for name, field in fields.items():
             if self._texts.get(name):
                 text = self._texts[name].pop(0)
@@ -193,10 +208,24 @@ class GivenAnswers:
                 except ValueError as error:
                     problem = "is not valid UTF-8" if isinstance(error, UnicodeError) else error
                     raise UnansweredError(f"The answer {name} {problem}") from None
+                if field["type"] == "array" and "," not in text and self._texts[name]:
+                    raise UnansweredError(
+                        f"The answer {name} takes several choices with commas, as in {name}={text},... "
+                        "If the next one is for a later question, end this one with a comma."
+                    )
+        unanswered = {name: field.get("title") or name for name, field in fields.items() if name not in values}
         for name in self.unused():  # or the field's default would take the place of a misspelt answer
-            if name not in fields and (close := difflib.get_close_matches(name, fields.keys() - values, 1, 0.8)):
-                raise UnansweredError(f"The question has no field {name!r}. Did you mean {close[0]!r}?")
+            if name not in fields and (close := _field_like(name, unanswered)):
+                raise UnansweredError(f"The question has no field {name!r}. Did you mean {close!r}?")
         return values
+
+
+def _field_like(name: str, titles: dict[str, str]) -> str | None:
+    """The field whose name or title this is nearly, or is short for."""
+    spellings = {spelling.casefold(): field for field, title in titles.items() for spelling in (title, field)}
+    close = difflib.get_close_matches(name.casefold(), spellings, 1, 0.8)
+    close += [field.casefold() for field in titles if len(name) > 2 and field.casefold().startswith(name.casefold())]
+    return spellings[close[0]] if close else None
 
 
 async def put_to_user(
@@ -212,6 +241,7 @@ async def put_to_user(
         missing = [name for name in schema.get("required", ()) if name not in defaults | answers]
         if (answers or given.accepts) and not missing:
             terminal.say((f"Answered from the command line{': ' if answers else '.'}{', '.join(answers)}", "dim"))
+            given.note_accepted(fields, answers)
             return ElicitResult(action="accept", content=defaults | answers)
         if given.is_scripted and not terminal.can_ask:
             needed = " ".join(f"--answer {name}=..." for name in missing) or "--yes, or an answer to one of its fields"
@@ -336,12 +366,17 @@ def _numbers(choices: dict[str, str]) -> dict[str, str]:
 
 def _choose(word: str, choices: dict[str, str]) -> str:
     """By value, or else by title, or else by number."""
-    spellings = _numbers(choices)
-    spellings |= {spelling.casefold(): value for value, title in choices.items() for spelling in (title, value)}
+    if exact := [each for each in (word, word.strip()) if each in choices]:
+        return exact[0]
     word = word.strip()
-    if word not in choices and word.casefold() not in spellings:
+    fitting = [value for value, title in choices.items() if title == word] or [
+        value for value, title in choices.items() if word.casefold() in (value.casefold(), title.casefold())
+    ]
+    if len(fitting) > 1:
+        raise ValueError(f"could mean {' or '.join(fitting)}")
+    if not fitting and word not in _numbers(choices):
         raise ValueError(f"must be one of {', '.join(choices.values())}")
-    return word if word in choices else spellings[word.casefold()]
+    return fitting[0] if fitting else _numbers(choices)[word]
 
 
 def _in_format(text: str, format: str) -> str:

@@ -1,7 +1,6 @@
 """`duplex-mcp call`, `read` and `prompt`: each sends one request, and shows what the server sends back."""
 
 import asyncio
-import base64
 import json
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -17,6 +16,7 @@ from duplex_mcp.cli.terminal import Terminal, exact_bytes, failure, harmless, is
 from duplex_mcp.client import Client
 from duplex_mcp.protocol.errors import MCPError, RemoteError
 from duplex_mcp.protocol.jsonrpc import JSONObject
+from duplex_mcp.protocol.values import decode_base64
 from duplex_mcp_types import (
     ElicitRequestParams,
     ElicitResult,
@@ -133,6 +133,11 @@ class Display:
         if unused := self._answers.unused():
             self._terminal.say((f"No question asked for {', '.join(unused)}.", "yellow"))
 
+    def check_answers(self) -> None:
+        """Call it after the result is printed, since the server's work has been done."""
+        if problem := self._answers.mismatch():
+            raise failure(problem)
+
     def progress(self, report: ProgressNotificationParams) -> None:
         amount = f"{report.progress:.12g}/{report.total:.12g}" if report.total else f"{report.progress:.12g}"
         message = " ".join((report.message or self._label).split())
@@ -194,9 +199,8 @@ def check_nothing_is_missing(blocks: Sequence[JSONObject]) -> None:
 def block_as_bytes(block: JSONObject) -> bytes:
     if (encoded := _base64_of(block)) is None:
         return exact_bytes(block_as_text(block))
-    digits = "".join(encoded.split()).rstrip("=")  # some servers wrap the lines, or leave the padding off
     try:
-        return base64.b64decode(digits + "=" * (-len(digits) % 4), altchars=b"-_", validate=True)
+        return decode_base64(encoded)
     except ValueError:
         raise failure("The contents are not valid base64") from None
 
@@ -250,6 +254,7 @@ async def call(target: Target, tool: str, words: tuple[str, ...], as_json: bool,
             target.terminal.say(("The result also has structured content, which --json includes.", "dim"))
     if result.is_error:
         raise click.exceptions.Exit(1)
+    display.check_answers()
 
 
 def _is_shown(structured: object, blocks: list[JSONObject]) -> bool:
@@ -286,6 +291,7 @@ async def read(target: Target, uri: str, as_json: bool, output: Path | None, **o
         print_json(result.to_wire())
     else:
         print_blocks(blocks)
+    display.check_answers()
 
 
 def _save(blocks: Sequence[JSONObject], path: Path) -> None:
@@ -322,6 +328,7 @@ async def prompt(target: Target, name: str, words: tuple[str, ...], as_json: boo
         messages = result.to_wire()["messages"]
         print_exact("".join(f"{message['role']}: {block_as_text(message['content'])}\n" for message in messages))
         check_nothing_is_missing([message["content"] for message in messages])
+    display.check_answers()
 
 
 def _schema_of(prompt: Prompt) -> JSONObject:

@@ -20,13 +20,15 @@ MAX_SEARCHED = 20_000
 _SECRET_NAME = re.compile(
     r"(\b(pass|pw|pwd|pin|otp|totp|cv[cv]|auth|jwt|sig|pat|dsn)|pass ?(word|wd|phrase|code)s?|secrets?|token"
     r"|credentials?|authorization|cookies?|signature"
-    r"|(?<!primary )(?<!foreign )(?<!sort )(?<!public )(?<=[a-z] )keys?|api ?keys?"
-    r"|session id|request state|card number)( (value|hash|base|\d+))?$"
+    r"|(?<!primary )(?<!foreign )(?<!sort )(?<!public )(?<=[a-z] )keys?|(api|access|private|secret) ?keys?"
+    r"|(access|refresh|api|auth) tokens|bearer|connection string|session id|request state|card number)"
+    r"( (value|hash|base|string|text|pem|confirm|confirmation|repeat|again|old|new|\d+))*$"
 )
 _SECRET_WORDS = re.compile(
     r"(?i)pass ?(word|phrase|code)|secret|credential|token\b|(\b|_)(key|pin|t?otp|cv[cv]|2fa|mfa)\b|api ?key"
     r"|card number|(verification|security|recovery|access|login|time|digit) code"
 )
+_SECRET_HEADER = re.compile(r"(?i)(proxy-)?authorization|(set-)?cookie|x-[\w-]{0,64}(key|token|secret)")
 _PLAIN_NAMES = frozenset({"progressToken", META_CALL_TOKEN})
 _SCHEMAS = frozenset({"inputSchema", "outputSchema", "requestedSchema"})
 _BY_ID = frozenset({"inputRequests", "inputResponses", "capabilities"})  # their keys do not name a value
@@ -38,8 +40,10 @@ _SECRET_LOOKS = re.compile(
     r"|(?<![\w-])(?P<known>(?:eyJ[\w-]{8,}\.|sk[-_]|gh[oprsu]_|github_pat_|glpat-|xox[a-z]-|AKIA|AIza)[\w.-]{12,})"
     r"|[?&][\w.-]{1,64}=(?=[\w.~%-]{0,64}\d)(?P<query>[\w.~%-]{20,})"
 )
+_COOKIES = re.compile(r"""(?i)(?<![\w-])cookie: ?([\w.-]{1,64}=[^\r\n"']{1,2048})""")
 _NAMED_IN_TEXT = re.compile(
-    r"""(?<![\w-])(?:(?=--)|(?=[\w-]{1,64}(?:["']?(?:=| ?[:=] )|["']:)))([\w-]{1,64})["']?(?: ?[:=] ?| )"""
+    r"""(?<![\w-])(?:(?=--)|(?=[\w-]{1,64}(?:["']?(?:=|[ \t]{0,40}[:=][ \t])|["']:)))([\w-]{1,64})["']?"""
+    r"(?:[ \t]{0,40}[:=][ \t]{0,40}| )"
     r"""(?=(?i:(?:Bearer|Basic|DPoP|Token|ApiKey) )?(?:"([^"\n]+)|'([^'\n]+)|([^\s"'&,;]{1,2048})))"""
 )
 
@@ -101,7 +105,8 @@ class Secrets:
             }
         if isinstance(value, list):  # it may be a command line, where a secret follows its option
             options = (isinstance(each, str) and each.startswith("--") and self._is_secret(each) for each in value)
-            pairs = zip(value, [False, *options], strict=False)
+            is_header = len(value) == 2 and isinstance(value[0], str) and bool(_SECRET_HEADER.fullmatch(value[0]))
+            pairs = zip(value, [False, True] if is_header else [False, *options], strict=False)
             return [self._without_named(each, is_secret or follows_option) for each, follows_option in pairs]
         if is_secret and value not in (None, MASK) and not isinstance(value, bool):
             self._remember(str(value))
@@ -151,6 +156,7 @@ class Secrets:
     def _found_in(self, text: str) -> list[str]:
         found = [match[match.lastgroup or 0] for match in _SECRET_LOOKS.finditer(text)]
         named = (match for match in _NAMED_IN_TEXT.finditer(text) if self._is_secret(match[1]))
+        found += [part for cookies in _COOKIES.findall(text) for part in secret_parts(cookies)]
         return [*found, *(match[2] or match[3] or match[4] for match in named)][:MAX_REMEMBERED]
 
     def _remember(self, secret: str) -> None:
