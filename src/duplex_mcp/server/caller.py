@@ -12,12 +12,12 @@ from duplex_mcp.protocol.principal import Principal
 
 def owner_of(principal: Principal | None) -> str:
     """The text that sessions and calls record as their owner. Empty for an anonymous caller."""
-    return _owner(principal.issuer, principal.subject) if principal else ""
+    return _owner(principal.issuer, principal.subject, principal.holder_id) if principal else ""
 
 
 @lru_cache(maxsize=4096, typed=True)
-def _owner(issuer: str, subject: str) -> str:
-    return json.dumps([issuer, subject])
+def _owner(issuer: str, subject: str, holder_id: str) -> str:
+    return json.dumps([issuer, subject, holder_id] if holder_id else [issuer, subject])
 
 
 STDIO_ID = "stdio"  # whoever starts the process is one and the same user, from run to run

@@ -71,9 +71,13 @@ def principal_in(fields: JSONObject) -> Principal:
     claims: Mapping[str, Any] = fields["claims"] if "claims" in fields else StoredClaims(fields["claim_snapshots"])
     with suppress(ToolError):
         claims = dict(claims)  # as a verifier would give them, where all are there
-    scopes = frozenset(fields["scopes"])
     return Principal(
-        fields["subject"], issuer=fields["issuer"], client_id=fields["client_id"], scopes=scopes, claims=claims
+        fields["subject"],
+        issuer=fields["issuer"],
+        client_id=fields["client_id"],
+        scopes=frozenset(fields["scopes"]),
+        claims=claims,
+        holder_id=fields.get("holder_id", ""),
     )
 
 
@@ -134,6 +138,8 @@ def _stored_caller(caller: Caller, sealed: bool) -> JSONObject:
             "scopes": sorted(principal.scopes),
             "claim_snapshots": dict(_claim_snapshots(principal, caller.headers, sealed)),
         }
+        if principal.holder_id:
+            fields["holder_id"] = principal.holder_id
     return {"principal": fields, "owner": caller.owner, "local_id": caller.local_id, "is_http": caller.is_http}
 
 

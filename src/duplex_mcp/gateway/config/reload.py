@@ -2,7 +2,6 @@
 
 import asyncio
 from dataclasses import replace
-from typing import cast
 
 from duplex_mcp.client.config import ConfigError
 from duplex_mcp.gateway.config import models
@@ -106,23 +105,6 @@ async def apply_change(gateway: Gateway, old: GatewayConfig, new: GatewayConfig)
         catalog.changed(kind)
     services.messenger.receive({"type": RIGHTS_CHANGED})
     await asyncio.gather(*(_stop_if_refused(call, gateway, services) for call in services.calls))
-    await _sign_out(_token_holders(old) - _token_holders(new), gateway, new, services)
-
-
-def _token_holders(config: GatewayConfig) -> set[str]:
-    users = config.settings.auth.users if config.settings.auth else {}
-    return {name for name, user in users.items() if user.token is not None}
-
-
-async def _sign_out(names: set[str], gateway: Gateway, config: GatewayConfig, services: Services) -> None:
-    """End these users' logins at upstreams, which the next person to get one of the names would otherwise inherit."""
-    for key, source in gateway.sources.items():
-        for name in names if isinstance(source, Proxy) and config.entries[key].source.options.get("login") else ():
-            try:
-                await services.lifespans.wait_for(source)
-                await cast(Proxy, source).sign_out(name)
-            except MCPError as error:
-                logger.error("%r is still signed in at %r. Use `duplex-mcp logins revoke`: %s", name, key, error)
 
 
 def _replace_entries(gateway: Gateway, old: GatewayConfig, new: GatewayConfig, services: Services) -> None:
@@ -162,7 +144,8 @@ async def _stop_if_refused(call: Call, gateway: Gateway, services: Services) -> 
     else:
         return
     if not call.over:
-        logger.warning("A call of %s was stopped, since the changed file no longer allows it", caller.owner)
+        user = caller.principal.subject if caller.principal else "the local user"
+        logger.warning("A call of %r was stopped, since the changed file no longer allows it", user)
         call.cancel(MCPError(FORBIDDEN, problem))
 
 

@@ -40,6 +40,7 @@ MAX_SIGN_INS = 2
 """For one call: the first, and one for a scope that the call then turns out to need."""
 
 _CODE_FORM = Form().string("code", title="Code")
+_NEW_TOKEN = " The earlier login under this name was made with another token for the gateway, so it is not used."
 
 
 class SignInExtension(Extension):
@@ -122,15 +123,17 @@ class _Dialog:
         before = await self._login_id()
         link = await logins.link_for(self._owner, self._shown_as(), redirect_uri, need)
         url, takes_forms = url_of(link), ctx.supports("elicitation.form")
+        why = _NEW_TOKEN if not before and await logins.store.other_holders(self._owner) else ""
         by_hand = (
-            f"The user must sign in to {self._name}. Ask them to open {url} in their browser, unless they just have. "
+            f"The user must sign in to {self._name}.{why} "
+            f"Ask them to open {url} in their browser, unless they just have. "
             f"When they tell you the code that its last page shows, call the tool {self._tool} with that code. "
             "Then try again."
         )
         # With a code waiting, the user has been through the browser, and has come back to try again.
         opens_link = ctx.supports("elicitation.url") and not link.code
         if opens_link:
-            message = f"Sign in to {self._name} with your own account. The last page shows a code to enter here."
+            message = f"Sign in to {self._name} with your own account.{why} The last page shows a code to enter here."
             answer = await ctx.elicit_url(message, url, elicitation_id=ctx.idempotency_key(link.id))
             if answer.action == "decline":
                 raise _failure(ctx, f"The user chose not to sign in to {self._name}")

@@ -78,6 +78,10 @@ def subject_of(owner: str) -> str:
     return str(json.loads(owner)[1]) if is_user(owner) else owner
 
 
+def _issuer_of(owner: str) -> str | None:
+    return str(json.loads(owner)[0]) if is_user(owner) else None
+
+
 def user_key(owner: str) -> str:
     """It begins with the subject's digest, which is all that an operator knows a user by."""
     return f"{digest(subject_of(owner))}.{digest(owner)}"
@@ -168,6 +172,15 @@ class LoginStore:
         start = tuple(map(digest, subjects)) or tuple(_SHARDS)
         shards = [await self.backend.get(self._key("users", shard)) for shard in {each[0] for each in start}]
         return [user for shard in shards for user in json.loads(shard or "{}") if user.startswith(start)]
+
+    async def other_holders(self, owner: str) -> list[str]:
+        """The keys of those who have a login under this user's issuer and subject, but with another `holder_id`."""
+        found = []
+        for user in await self.users(subject_of(owner)) if is_user(owner) else ():
+            login = await self.login_of(user)
+            if login and login.owner != owner and _issuer_of(login.owner) == _issuer_of(owner):
+                found.append(user)
+        return found
 
     async def _list_user(self, user: str, until: float) -> None:
         backend, key, ttl = self.backend, self._key("users", user[0]), LOGIN_SECONDS
