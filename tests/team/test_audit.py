@@ -7,6 +7,7 @@ import resource
 import stat
 import subprocess
 import sys
+import tempfile
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -335,3 +336,140 @@ def test_workers_share_one_file(log):
     for worker in workers:
         worker.communicate()
     assert summary(log) == ["call work ok"] * 200
+
+
+KILLED = """
+import asyncio, sys
+from duplex_mcp import Client, Context, Principal, Server
+from duplex_mcp.extensions.audit import Audit
+
+async def serve(path):
+    server, waiting = Server("company", extensions=[Audit(path, arguments=True)]), asyncio.Semaphore(0)
+    server.tool(lambda: "done", name="work")
+
+    async def wait(*_):
+        waiting.release()
+        await asyncio.Event().wait()
+
+    @server.tool(task=True)
+    async def pay(password: str, note: str) -> None:
+        await wait()
+
+    @server.tool(confirm=True)
+    async def wipe() -> None: ...
+
+    @server.tool
+    async def program(ctx: Context, code: str) -> None:
+        await ctx.call_tool("work")
+        await ctx.call_tool("pay", {"password": code.split()[1], "note": "x" * 10_000})
+
+    async with Client(server, principal=Principal("ann"), on_elicit=wait) as client:
+        calls = [("program", {"code": "pay hunter2"}), ("wipe", {}), ("pay", {"password": "hunter3", "note": ""})]
+        running = []
+        for each in calls:
+            running.append(asyncio.create_task(client.call_tool(*each)))
+            await waiting.acquire()
+        print(flush=True)
+        await asyncio.Event().wait()
+
+async def main():
+    await asyncio.gather(*map(serve, sys.argv[1:]))
+
+asyncio.run(main())
+"""
+
+
+@pytest.fixture
+def temporary(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("temporary")
+    monkeypatch.setenv("TMPDIR", str(folder))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    return folder
+
+
+async def start_and_stop(path):
+    async with Client(audited(path)):
+        pass
+
+
+async def test_the_calls_of_a_killed_process_are_recorded_once(log, tmp_path, temporary):
+    crowded = tmp_path / ("n" * 250)  # no file with a longer name can be made beside it
+    reader, writer = os.pipe()
+    paths = [log, crowded, f"/dev/fd/{writer}"]
+    with subprocess.Popen([sys.executable, "-c", KILLED, *paths], stdout=subprocess.PIPE, pass_fds=[writer]) as process:
+        try:
+            for _ in paths:
+                assert process.stdout.readline()
+            for path in paths:
+                await start_and_stop(path)
+            assert summary(log) == summary(crowded) == ["call work ok"]
+            assert {stat.S_IMODE(each.stat().st_mode) for each in (*tmp_path.iterdir(), *temporary.iterdir())} == {
+                0o600
+            }
+        finally:
+            process.kill()
+    log.rename(rotated := tmp_path / "audit.1")
+    for path in paths * 2:
+        await start_and_stop(path)
+    os.close(writer)
+    with open(reader) as pipe:
+        piped = [json.loads(line) for line in pipe]
+    for work, *lost in (lines(rotated) + lines(log), lines(crowded), piped):
+        assert {(each["event"], each["user"], each["outcome"]) for each in lost} == {("call", "ann", "unknown")}
+        task, inner, program, wipe = sorted(lost, key=lambda each: (each["name"], "parent" in each))
+        assert (task["name"], task["arguments"]) == ("pay", {"password": "***", "note": ""})
+        assert (program["arguments"], wipe["name"]) == ({"code": "pay ***"}, "wipe")
+        assert work["parent"] == inner["parent"] == program["call"]
+    assert {*tmp_path.iterdir(), *temporary.iterdir()} == {log, rotated, crowded}
+
+
+async def test_the_frozen_sample_of_running_calls_is_read(log, tmp_path):
+    left = tmp_path / ".audit.jsonl.0123456789abcdef.running-v1"
+    left.write_bytes(Path(__file__).with_name("audit_running_1.bin").read_bytes())
+    await start_and_stop(log)
+    assert summary(log) == ["call refund unknown", "call greet unknown"]
+    assert [*tmp_path.iterdir()] == [log]
+
+
+async def test_a_running_call_keeps_its_record_through_a_switch_and_a_removal(log, tmp_path, monkeypatch):
+    monkeypatch.setattr("duplex_mcp.extensions.audit.running.CHECK_SECONDS", 0)
+    server, other = Server("company", extensions=[audit := Audit(log)]), tmp_path / "other"
+    server.tool(lambda: "done", name="work")
+
+    @server.tool
+    async def long(ctx: Context) -> None:
+        audit.switch(other)
+        for each in tmp_path.glob(".other.*"):
+            each.unlink()
+        await ctx.call_tool("work")
+        (kept,) = tmp_path.glob("*.running-v1")
+        assert json.loads(kept.read_bytes().strip(b"\0\x1e"))["name"] == "long"
+        audit.switch(None)
+
+    async with Client(server) as client:
+        assert not (await client.call_tool("long")).is_error
+    assert summary(other) == ["call work ok", "call long unknown"]
+    assert {*tmp_path.iterdir()} == {log, other}
+
+
+async def test_calls_are_refused_while_running_ones_cannot_be_kept(tmp_path, monkeypatch, caplog):
+    log, ran = tmp_path / ("n" * 250), []
+    log.with_name("file").touch()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "file"))
+    async with Client(audited(log, ran)) as client:
+        await refusal(client.call_tool("work"))
+        monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+        await client.call_tool("work")
+    assert (summary(log), ran) == (["refusal work refused audit", "call work ok"], [True])
+    assert caplog.text.count("TMPDIR") == 1
+
+
+async def test_the_file_of_running_calls_does_not_grow_with_their_number(log, tmp_path, monkeypatch):
+    async with Client(audited(log, arguments=True)) as client:
+        (kept,) = tmp_path.glob("*.running-v1")
+        for _ in range(20):
+            await client.call_tool("work")
+        assert kept.stat().st_size <= 1024 and not any(kept.read_bytes())
+        monkeypatch.setattr("duplex_mcp.extensions.audit.running.MAX_IDLE_BYTES", 100)
+        await client.call_tool("work")
+        assert kept.stat().st_size == 0

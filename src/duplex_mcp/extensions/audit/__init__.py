@@ -3,10 +3,10 @@
 import hashlib
 import logging
 import os
-import random
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -18,11 +18,11 @@ from duplex_mcp.extensions.audit.redaction import (
     credentials_of,
     redacted_text,
 )
+from duplex_mcp.extensions.audit.running import RunningCalls
 from duplex_mcp.protocol import errors
 from duplex_mcp.protocol.errors import MCPError
 from duplex_mcp.protocol.jsonrpc import JSONObject, dump, load
 from duplex_mcp.protocol.principal import Principal
-from duplex_mcp.server.caller import Caller
 from duplex_mcp.server.extension import Extension
 from duplex_mcp.server.runtime.call import Call, InnerChannel
 from duplex_mcp.server.runtime.exchange import Exchange, Outcome
@@ -37,10 +37,15 @@ logger = logging.getLogger("duplex_mcp")
 
 VERSION = 1
 MAX_NAME_LENGTH = 1000
+MAX_KNOWN_NAMES = 20_000
 MAX_ARGUMENT_BYTES = 64 * 1024
 STRANGERS_PER_MINUTE = 600
 """The most lines for requests without a valid token. Anyone could otherwise fill the disk, and so stop all calls."""
 
+# A line is put together from encoded parts, since encoding is much of what the log costs a call.
+_START = b'{"version":%d,' % VERSION
+_LINE = _START + b'"time":"%s","event":"%s"%s,"outcome":"%s","duration_ms":%.3f%s}\n'
+_LINE_IF_KILLED = _START + b'"time":"%s","event":"call"%s,"outcome":"unknown","duration_ms":0%s}\n'
 _NAME_FIELDS = {TOOLS_CALL: "name", PROMPTS_GET: "name", RESOURCES_READ: "uri"}
 _REASONS = {
     errors.FORBIDDEN: "forbidden",
@@ -85,7 +90,7 @@ class Audit(Extension):
     async def lifespan(self, services: Services) -> AsyncIterator[None]:
         if len({each._path for each in services.extensions() if isinstance(each, Audit)}) > 1:
             raise ValueError("An included server has an Audit with another path: keep one, which records all calls")
-        recorder = _Recorder()
+        recorder = _Recorder(services.backend.name)
         self._recorders[recorder] = services
         self._apply(recorder, services)
         try:
@@ -95,12 +100,32 @@ class Audit(Extension):
             recorder.use(None)
 
 
+@dataclass(slots=True)
+class _Begun:
+    """What is known of a call's line before the call ends."""
+
+    call: Call
+    time: bytes
+    started: float
+    name: str | None
+    about: bytes
+    arguments: bytes | None
+    shown: bytes = b""
+    """The arguments as the line has them."""
+
+    def line_if_killed(self) -> bytes:
+        return _LINE_IF_KILLED % (self.time, self.about, self.shown)
+
+
 class _Recorder:
     """One worker's `Observer`."""
 
-    def __init__(self) -> None:
+    def __init__(self, server_name: str) -> None:
         self.with_arguments = False
+        self._server_name = server_name
         self._file: LineFile | None = None
+        self._running: RunningCalls | None = None
+        self._known_names: set[str] = set()  # of features, so they need no search for credentials
         self._recorded = WeakSet[MCPError]()
         self._inner_secrets = WeakKeyDictionary[Call, set[str]]()
         self._minute = self._strangers = self._skipped = 0
@@ -110,6 +135,14 @@ class _Recorder:
         if (old and old.path) == path:
             return
         self._file = new = LineFile(path) if path else None
+        if new:
+            self._running = self._running or RunningCalls(new, self._server_name)
+            self._running.log = new
+        elif old and self._running:
+            if old.waiting:
+                old.is_writable()  # a last try to write them
+            self._running.close()
+            self._running = None
         if old:
             old.close()
             if new:
@@ -117,8 +150,8 @@ class _Recorder:
             else:  # the server's own log is the last place where they can be kept
                 for line in old.waiting:
                     logger.error("Not written to the audit log: %s", line.decode(errors="replace").rstrip())
-        if new:
-            new.is_writable()  # creates it, or logs the cause now
+        if self._running:
+            self._running.is_ready()  # creates the files, or logs the cause now
 
     # What happens
 
@@ -129,50 +162,69 @@ class _Recorder:
             return
         # The tool may change its arguments, so they are copied now.
         arguments = dump(_arguments_of(exchange)) if self.with_arguments else None
-        call.on_outcome += (partial(self._ended, call, time.perf_counter(), arguments),)
-        if self._file and not self._file.is_writable():
-            call.refusal = "audit"
-            raise _cannot_write()
+        name = self._name_in(exchange)
+        begun = _Begun(call, _now(), time.perf_counter(), name, _about(exchange, name, call), arguments)
+        call.before_run += (partial(self._will_run, begun),)
+        call.on_outcome += (partial(self._ended, begun),)
+        if (running := self._running) and not (running.is_ready() and running.put(call, begun.line_if_killed())):
+            raise _cannot_write(call)
+
+    def _will_run(self, begun: _Begun) -> None:
+        call = begun.call
+        if self._update(begun) and self._running:
+            is_kept = self._running.put(call, begun.line_if_killed())
+            if not (is_kept or call.has_run):
+                raise _cannot_write(call)
+
+    def _update(self, begun: _Begun) -> bool:
+        """The feature, once found, tells its real name and its secret arguments. False if that changes nothing."""
+        call, name = begun.call, _feature_name(begun.call)
+        if name and name not in self._known_names and len(self._known_names) < MAX_KNOWN_NAMES:
+            self._known_names.add(name)
+        if is_renamed := name is not None and name != begun.name:
+            begun.name, begun.about = name, _about(call.exchange, name, call)
+        if begun.arguments is not None:
+            begun.shown = _members(self._shown_arguments(call, begun.arguments))
+        return is_renamed or begun.arguments is not None
 
     def _note_lost_access(self, exchange: Exchange, outcome: Outcome) -> None:
         if isinstance(outcome, MCPError) and outcome.code == errors.FORBIDDEN:
             self.refused(exchange, outcome)
 
-    def _ended(self, call: Call, started: float, arguments: bytes | None, outcome: Outcome) -> None:
+    def _ended(self, begun: _Begun, outcome: Outcome) -> None:
+        self._write_end(begun, outcome)
+        if self._running:
+            self._running.end(begun.call)
+
+    def _write_end(self, begun: _Begun, outcome: Outcome) -> None:
+        call = begun.call
         is_paused = call.outermost.is_paused and outcome is None
         # A program's calls have a channel of their own, and are not made again in the next round.
         if is_paused and (type(call.channel) is InnerChannel if call.outer else call.first_began):
             return
-        if isinstance(call.channel, InnerChannel) and call.channel.is_effect and not call.has_run:
+        if call.outer and isinstance(call.channel, InnerChannel) and call.channel.is_effect and not call.has_run:
             return  # an earlier round ran it, and its result came from the journal
         event, name, reason = ("paused", "waiting", None) if is_paused else _classified(call, outcome)
-        seconds = time.time() - call.first_began if call.first_began else time.perf_counter() - started
-        line = _line(event, call.exchange, call)
-        line["outcome"], line["duration_ms"] = name, round(seconds * 1000, 3)
-        if reason:
-            line["reason"] = reason
+        seconds = time.time() - call.first_began if call.first_began else time.perf_counter() - begun.started
+        if not call.has_run:
+            self._update(begun)
+        rest = _members({"reason": reason}) if reason else b""
         if isinstance(outcome, MCPError):
-            line["code"] = outcome.code
-        if arguments is not None:
-            self._add_arguments(line, call, arguments)
-        self._write(line, may_skip=event == "refusal")
+            rest += _members({"code": outcome.code})
+        self._write(event, begun.about, name, seconds, rest + begun.shown)
 
     def confirmed(self, call: Call, action: str, seconds: float) -> None:
-        call.lasting_id()  # which the call's own line then has too
-        line = _line("confirmation", call.exchange, call)
-        line["outcome"], line["duration_ms"] = _ANSWERS[action], round(seconds * 1000, 3)
-        if self.with_arguments:
-            self._add_arguments(line, call, dump(_arguments_of(call.exchange)))
-        if self._file and not (self._write(line, may_skip=False) and self._file.is_writable()):
-            call.refusal = "audit"
-            raise _cannot_write()
+        about = _about(call.exchange, _feature_name(call), call)
+        shown = self._shown_arguments(call, dump(_arguments_of(call.exchange))) if self.with_arguments else {}
+        is_written = self._write("confirmation", about, _ANSWERS[action], seconds, _members(shown))
+        if self._file and not (is_written and self._file.is_writable()):
+            raise _cannot_write(call)
 
     def refused(self, exchange: Exchange, error: MCPError) -> None:
         if _is_call(exchange) or error.code == errors.FORBIDDEN:
             self._recorded.add(error)
-            line = _line("refusal", exchange, None)
-            line |= {"outcome": "refused", "duration_ms": 0, "reason": _reason_for(error), "code": error.code}
-            self._write(line, may_skip=True)
+            rest = _members({"reason": _reason_for(error), "code": error.code})
+            self._write("refusal", _about(exchange, self._name_in(exchange), None), "refused", 0, rest)
 
     def turned_away(self, status: int, error: MCPError | None, address: str | None, user: Principal | None) -> None:
         if error is not None and error in self._recorded:
@@ -184,49 +236,60 @@ class _Recorder:
             self._skipped += 1
             return
         reason = "unauthenticated" if status == 401 else _reason_for(error) if error else "forbidden"
-        line = {"version": VERSION, "time": _now(), "event": "refusal", **_who(user, address), "outcome": "refused"}
-        self._write({**line, "duration_ms": 0, "reason": reason, "status": status}, may_skip=True)
+        self._write("refusal", _who(user, address), "refused", 0, _members({"reason": reason, "status": status}))
 
     # Writing
 
-    def _add_arguments(self, line: JSONObject, call: Call, encoded: bytes) -> None:
+    def _name_in(self, exchange: Exchange) -> str | None:
+        """The name or URI that the caller chose. A URI's query may hold anything, so it is left out."""
+        name = exchange.params.get(_NAME_FIELDS.get(exchange.method)) if isinstance(exchange.params, dict) else None
+        if not isinstance(name, str):
+            return None
+        if name in self._known_names:
+            return name
+        return redacted_text(name[:MAX_NAME_LENGTH].partition("?")[0], [*credentials_of(exchange.caller)])
+
+    def _shown_arguments(self, call: Call, encoded: bytes) -> JSONObject:
         """Only a tool's schema tells which arguments are secret, so those of one that was not found are left out."""
         if call.feature is None or call.exchange.method == RESOURCES_READ:
-            return
+            return {}
         if len(encoded) > MAX_ARGUMENT_BYTES:
-            line["arguments_bytes"] = len(encoded)
-            return
+            return {"arguments_bytes": len(encoded)}
         try:
             arguments, schema = load(encoded), call.feature.entry.get("inputSchema", {})
             place = SchemaPlace([schema], schema)
             found = {*place.secrets_in(arguments), *self._inner_secrets.get(call, ())}
             for translation in call.feature.translations(call.feature.mount.server):
                 found.update(translation.fixed_texts)
-            if call.outer:  # a program's text, say, holds the arguments of the calls that it makes
-                self._inner_secrets.setdefault(call.outer, set()).update(found)
+            # A program's text, say, holds the arguments of the calls that it makes, so its line is made again.
+            if call.outer and not found <= (known := self._inner_secrets.setdefault(call.outer, set())):
+                known.update(found)
+                if call.outer.has_run:
+                    for note_again in call.outer.before_run:
+                        note_again()
             secrets = [
                 each for each in (*found, *credentials_of(call.exchange.caller)) if len(each) >= MIN_SECRET_LENGTH
             ]
             if len(secrets) <= MAX_SECRETS:
-                line["arguments"] = place.redacted(arguments, sorted(secrets, key=len, reverse=True))
+                return {"arguments": place.redacted(arguments, sorted(secrets, key=len, reverse=True))}
         except (MCPError, AttributeError, TypeError, RecursionError):  # an upstream's schema may be invalid
             pass
-        if "arguments" not in line:
-            line["arguments_bytes"] = len(encoded)
+        return {"arguments_bytes": len(encoded)}
 
-    def _write(self, line: JSONObject, *, may_skip: bool) -> bool:
+    def _write(self, event: str, about: bytes, outcome: str, seconds: float, rest: bytes) -> bool:
         """The line of a call that has run is never dropped. While lines wait, no new call runs."""
         if self._file is None:
             return False
-        if may_skip and len(self._file.waiting) >= MAX_WAITING:
+        if event == "refusal" and len(self._file.waiting) >= MAX_WAITING:
             self._skipped += 1
             return False
         if self._skipped:
-            line["skipped"], self._skipped = self._skipped, 0
-        return self._file.append(dump(line) + b"\n")
+            rest, self._skipped = rest + _members({"skipped": self._skipped}), 0
+        return self._file.append(_LINE % (_now(), event.encode(), about, outcome.encode(), seconds * 1000, rest))
 
 
-def _cannot_write() -> MCPError:
+def _cannot_write(call: Call) -> MCPError:
+    call.refusal = "audit"
     return MCPError(errors.UNAVAILABLE, "The server cannot write its audit log, so it refuses calls for now")
 
 
@@ -259,51 +322,58 @@ def _reason_for(error: MCPError) -> str:
     return _REASONS.get(error.code, "other")
 
 
-def _line(event: str, exchange: Exchange, call: Call | None) -> JSONObject:
-    caller, method = exchange.caller, exchange.method
-    line = {"version": VERSION, "time": _now(), "event": event, **_who(caller.principal, caller.address)}
+def _members(fields: JSONObject) -> bytes:
+    """Fields as a part of a line, each after a comma."""
+    return b"," + dump(fields)[1:-1] if fields else b""
+
+
+def _about(exchange: Exchange, name: str | None, call: Call | None) -> bytes:
+    """The fields that say who asked for what."""
+    caller = exchange.caller
     if caller.owner and not caller.principal:  # a user of the application
-        line["user"] = load(caller.owner.encode())[1]
-    line["method"] = method[:MAX_NAME_LENGTH]
-    if method == RESOURCES_READ or not (call and call.feature):
-        params = exchange.params if isinstance(exchange.params, dict) else {}
-        if isinstance(name := params.get(_NAME_FIELDS.get(method)), str):
-            line["name"] = _as_asked(name, caller)
-    elif method in _NAME_FIELDS:
-        line["name"] = call.feature.name  # middleware may have chosen another than the request names
+        about = _user_fields(load(caller.owner.encode())[1], None, None, caller.address)
+    else:
+        about = _who(caller.principal, caller.address)
+    about += _request_fields(exchange.method[:MAX_NAME_LENGTH], name)
     if call:
-        line["call"] = _digest(call.id) if call.id else f"{random.getrandbits(64):016x}"
+        about += b',"call":"%s"' % _digest(call.lasting_id())
         if call.outer:
-            line["parent"] = _digest(call.outer.lasting_id())
-    return line
+            about += b',"parent":"%s"' % _digest(call.outer.lasting_id())
+    return about
 
 
-def _as_asked(name: str, caller: Caller) -> str:
-    """A name or a URI that the caller chose. A URI's query may hold anything, so it is left out."""
-    return redacted_text(name[:MAX_NAME_LENGTH].partition("?")[0], [*credentials_of(caller)])
+def _feature_name(call: Call) -> str | None:
+    """Its tool or prompt, once that is found. Middleware may have chosen another than the request names."""
+    return call.feature.name if call.feature and call.exchange.method in (TOOLS_CALL, PROMPTS_GET) else None
 
 
-def _digest(call_id: str) -> str:
+def _digest(call_id: str) -> bytes:
     """The id itself may be a durable call's handle, or the seed of idempotency keys."""
-    return hashlib.sha256(f"audit:{call_id}".encode(errors="replace")).hexdigest()[:16]
+    return hashlib.sha256(f"audit:{call_id}".encode(errors="replace")).hexdigest()[:16].encode()
 
 
-def _who(principal: Principal | None, address: str | None) -> JSONObject:
-    who: JSONObject = {"user": principal and principal.subject}
-    if principal and principal.issuer:
-        who["issuer"] = principal.issuer
-    if principal and principal.client_id:
-        who["client"] = principal.client_id
-    if address:
-        who["address"] = address
-    return who
+def _who(principal: Principal | None, address: str | None) -> bytes:
+    if principal is None:
+        return _user_fields(None, None, None, address)
+    return _user_fields(principal.subject, principal.issuer, principal.client_id, address)
 
 
-def _now() -> str:
+@lru_cache(maxsize=1024, typed=True)
+def _user_fields(user: str | None, issuer: str | None, client: str | None, address: str | None) -> bytes:
+    known = {"issuer": issuer, "client": client, "address": address}
+    return _members({"user": user, **{field: value for field, value in known.items() if value}})
+
+
+@lru_cache(maxsize=1024)
+def _request_fields(method: str, name: str | None) -> bytes:
+    return _members({"method": method} if name is None else {"method": method, "name": name})
+
+
+def _now() -> bytes:
     seconds, milliseconds = divmod(time.time_ns() // 1_000_000, 1000)
-    return f"{_to_the_second(seconds)}.{milliseconds:03}Z"
+    return b"%s.%03dZ" % (_to_the_second(seconds), milliseconds)
 
 
 @lru_cache(maxsize=1)
-def _to_the_second(seconds: int) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
+def _to_the_second(seconds: int) -> bytes:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds)).encode()

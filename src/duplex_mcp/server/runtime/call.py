@@ -6,7 +6,7 @@ import asyncio
 import hashlib
 import json
 import logging
-import secrets
+import os
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import suppress
@@ -53,6 +53,8 @@ class Call:
     """Whether its body was stopped, to run again in a later round as another `Call`."""
     first_began: float | None = None
     """In such a later round, the Unix time at which the first began."""
+    before_run: tuple[Callable[[], None], ...] = ()
+    """Each is called just before its feature is invoked, and may raise an `MCPError` to prevent it."""
     on_outcome: tuple[Callable[[Outcome], None], ...] = ()
     """Each is called once, before the client is told. None may raise."""
     over = False
@@ -142,8 +144,13 @@ class Call:
             self.inner_checks = {**self.inner_checks, call.checked["origin"]: call.guarded_request() or {}}
         call.detach = call.outcome_of = None  # each refers back to the call
 
+    def begin_run(self) -> None:
+        for each in self.before_run:
+            each()
+        self.has_run = True
+
     def lasting_id(self) -> str:
-        self.id = self.id or secrets.token_hex(16)
+        self.id = self.id or os.urandom(16).hex()
         return self.id
 
     def count_inner(self, name: str) -> int:
@@ -206,7 +213,7 @@ class Call:
             await self.channel.finish(self._ending)
 
     def report(self, outcome: Outcome) -> None:
-        waiting, self.on_outcome = self.on_outcome, ()  # they refer back to this call
+        waiting, self.on_outcome, self.before_run = self.on_outcome, (), ()  # they refer back to this call
         for each in waiting:
             each(outcome)
 

@@ -210,5 +210,5 @@ async def _call_method(feature: MountedFeature, ctx: Context) -> JSONObject:
     await services.lifespans.wait_for(server)
     extension = services.running_extensions().get(feature.options["extension"])
     arguments = feature.original.validate({name: value for name, value in ctx._params.items() if name != "_meta"})
-    ctx._call.has_run = True
+    ctx._call.begin_run()
     return cast(JSONObject, await feature.invoke(context_for(ctx, server, extension), arguments))

@@ -119,7 +119,7 @@ def _run(feature: MountedFeature, ctx: Context, arguments: JSONObject) -> Awaita
 
 
 async def _run_in_time(feature: MountedFeature, ctx: Context, arguments: JSONObject) -> JSONObject:
-    ctx._call.has_run = True
+    ctx._call.begin_run()
     if feature.timeout is None:
         result = await feature.original.invoke(ctx, arguments)
     else:

@@ -12,7 +12,7 @@ class Observer(Protocol):
     """It sees what no middleware can: every call, whatever ends it, and the requests that never become one."""
 
     def began(self, call: Call, *, resumes: bool) -> None:
-        """Called before any middleware. It may add to `call.on_outcome`, and raise an `MCPError` to refuse the call.
+        """Called before any middleware. It may add to the call's hooks, and raise an `MCPError` to refuse the call.
 
         With `resumes`, it only follows or answers a call that began earlier.
         """
