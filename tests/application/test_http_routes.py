@@ -176,6 +176,8 @@ async def test_requests_and_responses():
     server.route("/starlette")(lambda: PlainTextResponse("OK", 202))
     server.route("/files/{name:path}")(lambda request: request.path_params["name"])
     server.route("/none")(lambda: None)
+    server.route("/flask")(lambda: ({"error": "No such order"}, 404))
+    server.route("/pair")(lambda: (10, 200))
     server.route("/fails")(lambda: 1 / 0)
     async with site(server) as fetch:
         assert await fetch("/form") == (200, "<p>Hi</p>")
@@ -195,6 +197,8 @@ async def test_requests_and_responses():
         assert (await fetch("/json/3", "PUT", data="{broken"))[0] == 400
         assert (await fetch("/none", "DELETE"))[0] == 405
         assert (await fetch("/json/3", "PUT", json="x" * 3000))[0] == 413
+        assert (await fetch("/flask"))[0] == 500
+        assert await fetch("/pair") == (200, "[10,200]")
         status, text = await fetch("/fails")
         assert status == 500
         assert "division" not in text

@@ -182,3 +182,9 @@ async def test_an_answer_with_a_lone_surrogate_never_reaches_the_handler(server,
     assert "content.value holds text that is not valid Unicode" in str(await client.call("ask"))
     client.answers["elicitation/create"] = accept(value="whole 🎉 \ufffd")
     assert text_of(await client.call("ask")) == "whole 🎉 \ufffd"
+
+
+@pytest.mark.parametrize("form", [bytes, bytes | None])
+async def test_a_person_is_not_asked_for_base64(elicit, era, form):
+    schemas, error = await elicit(form, accept(value="aa"), era)
+    assert not schemas and isinstance(error, TypeError) and "cannot be asked in a form" in str(error)

@@ -183,6 +183,9 @@ async def _response(value: Any, request: Request[Any, Any, Any]) -> Any:
     """An ASGI application for what a handler returned."""
     while inspect.isawaitable(value):
         value = await value
+    match value:  # Flask's way to give a status, which would be sent as a JSON array in a 200
+        case tuple([str() | bytes() | dict() | list(), int(status), *rest]) if 100 <= status < 600 and len(rest) < 2:
+            raise TypeError(f"A route gives a status with Response(body, status_code={status}), not with a tuple")
     if value is None:
         value = Response(b"", status_code=204)
     elif isinstance(value, str | bytes):

@@ -280,6 +280,8 @@ def _primitive(field: JSONObject) -> JSONObject | None:
     kind = field.get("type")
     if kind not in _KEYWORDS or ("enum" in field and kind in ("integer", "number")):
         return None
+    if "contentEncoding" in field:  # a person's text would be read as base64
+        return None
     primitive = {key: field[key] for key in (*_COMMON_KEYWORDS, *_KEYWORDS[kind]) if key in field}
     if kind == "string" and field.get("format") in get_args(Format):
         primitive["format"] = field["format"]
