@@ -123,6 +123,10 @@ def show(body, method="tools/call"):
         {"command": "login --password hunter2"},
         {"command": ["login", "--api-key", "hunter2"]},
         {"headers": [{"name": "X-Api-Key", "value": "hunter2"}]},
+        {"command": "curl -s -u ann:hunter2 https://example.com"},
+        {"url": "https://example.com/maps?key=hunter2"},
+        {"url": "https://hooks.slack.com/services/T0/B0/hunter2"},
+        {"text": "<login><password>hunter2</password></login>"},
         {"text": "ghp_hunter2hunter2hunter2"},
         {"text": "-----BEGIN RSA PRIVATE KEY-----\nhunter2\n-----END RSA PRIVATE KEY-----"},
         {"requestedSchema": {"properties": {"token": {"type": "string", "default": "hunter2"}}}},
@@ -210,6 +214,27 @@ def test_the_trace_of_call_and_of_a_stdio_server_stay_off_standard_output():
             peer in line and '{"environment": "staging", "confirm": true}' in line for line in done.stderr.split("\n")
         )
     assert "No question asked for colour" in done.stderr
+
+
+SECRET_PROMPT = """
+from pydantic import SecretStr
+from duplex_mcp import Server
+
+server = Server("shop")
+
+
+@server.prompt
+def greet(word: SecretStr) -> str:
+    raise RuntimeError(f"It was {word.get_secret_value()}")
+"""
+
+
+@pytest.mark.parametrize("log_format", ["text", "json"])
+def test_a_prompt_s_secret_is_in_neither_the_trace_nor_the_log(tmp_path, log_format):
+    (file := tmp_path / "shop.py").write_text(SECRET_PROMPT)
+    server = f"{sys.executable} -m duplex_mcp run --stdio --trace --log-format {log_format} {file}"
+    printed = cli("prompt", server, "greet", "word=hunter2").stderr
+    assert "RuntimeError: It was ***" in printed and "hunter2" not in printed
 
 
 class Amount(BaseModel):

@@ -10,7 +10,7 @@ import click
 
 from duplex_mcp import traffic
 from duplex_mcp.host.logs import is_json, notice
-from duplex_mcp.host.trace_secrets import Secrets
+from duplex_mcp.host.trace_secrets import MAX_SEARCHED, Secrets
 from duplex_mcp.logs import escape_controls
 from duplex_mcp_types import matrix
 from duplex_mcp_types.method_names import SERVER_DISCOVER
@@ -51,9 +51,12 @@ class Tracer:
     def note_fields(self, names: Iterable[str]) -> None:
         self._secrets.note_fields(names)
 
-    def note_tool(self, entry: object) -> None:
-        """Learn which of a tool's arguments are secret, since a client may call it without listing it."""
+    def note_schema(self, entry: object) -> None:
+        """Learn which of a feature's arguments are secret, since a client may use it without listing it."""
         self._secrets.masked(entry)
+
+    def without_secrets(self, text: str) -> str:
+        return self._secrets.text(text)
 
     def message(self, peer: str, data: bytes, *, is_sent: bool) -> None:
         place = f"{'to' if is_sent else 'from':>4} {escape_controls(peer):.40}"
@@ -111,7 +114,9 @@ class Tracer:
                     yield from self._pieces(value[each])
             yield "}" if isinstance(value, dict) else "]"
         elif isinstance(value, str):
-            yield escape_controls(json.dumps(_cut(self._secrets.text(value), MAX_STRING), ensure_ascii=False))
+            yield escape_controls(
+                json.dumps(_cut(self._secrets.text(value[:MAX_SEARCHED]), MAX_STRING), ensure_ascii=False)
+            )
         else:
             yield _cut(str(value) if isinstance(value, Decimal) else json.dumps(value), MAX_STRING)
 

@@ -38,8 +38,12 @@ _SECRET_LOOKS = re.compile(
     r"|\b(?:Bearer|Basic|DPoP) (?=[\w.~+/-]{0,64}[\d._-])(?P<scheme>[\w.~+/=-]{8,})"
     r"|://[^\s/:@]{0,256}:(?P<password>[^\s/]{1,256})@|://(?P<user>[\w.~%-]{20,256})@"
     r"|(?<![\w-])(?P<known>(?:eyJ[\w-]{8,}\.|sk[-_]|gh[oprsu]_|github_pat_|glpat-|xox[a-z]-|AKIA|AIza)[\w.-]{12,})"
+    r"|(?:\bcurl\b[^\n]{0,256}? -u|--user)[ =][\"']?[^\s:]{1,256}:(?P<basic>[^\s\"']{1,256})"
+    r"|[?&]key=(?P<short>[\w.~%-]{6,})"
+    r"|hooks\.slack\.com/services/(?P<slack>[\w/]{8,256})|/api/webhooks/(?P<discord>[\w/-]{20,256})"
     r"|[?&][\w.-]{1,64}=(?=[\w.~%-]{0,64}\d)(?P<query>[\w.~%-]{20,})"
 )
+_ELEMENT = re.compile(r"<([\w:-]{1,64})>([^<]{1,2048})</")
 _COOKIES = re.compile(r"""(?i)(?<![\w-])cookie: ?([\w.-]{1,64}=[^\r\n"']{1,2048})""")
 _NAMED_IN_TEXT = re.compile(
     r"""(?<![\w-])(?:(?=--)|(?=[\w-]{1,64}(?:["']?(?:=|[ \t]{0,40}[:=][ \t])|["']:)))([\w-]{1,64})["']?"""
@@ -80,9 +84,9 @@ class Secrets:
         return self._without_named(value)
 
     def text(self, text: str) -> str:
-        """The start of a text, without the secrets that are known from elsewhere."""
+        """A text without the secrets that are known from elsewhere."""
         self._masker = self._masker or Masker(map(_encodable, [*self._settings, *self._recent]))
-        return self._masker.text(_encodable(text[:MAX_SEARCHED]))
+        return self._masker.text(_encodable(text))
 
     def _is_secret(self, name: str) -> bool:
         words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z\d])", " ", name[-100:]).lower().strip()
@@ -157,6 +161,7 @@ class Secrets:
         found = [match[match.lastgroup or 0] for match in _SECRET_LOOKS.finditer(text)]
         named = (match for match in _NAMED_IN_TEXT.finditer(text) if self._is_secret(match[1]))
         found += [part for cookies in _COOKIES.findall(text) for part in secret_parts(cookies)]
+        found += [value for name, value in _ELEMENT.findall(text) if self._is_secret(name)]
         return [*found, *(match[2] or match[3] or match[4] for match in named)][:MAX_REMEMBERED]
 
     def _remember(self, secret: str) -> None:

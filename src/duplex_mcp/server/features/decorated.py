@@ -94,7 +94,7 @@ class Tool(FunctionFeature):
 
 class Prompt(FunctionFeature):
     def __init__(self, name: str, function: Function, options: FeatureOptions) -> None:
-        schema = function.schema
+        schema = self.schema = function.schema
         arguments = [
             PromptArgument(
                 name=name, description=member.get("description"), required=name in schema.get("required", ())
