@@ -16,6 +16,7 @@ from aiohttp.test_utils import RawTestServer
 from duplex_mcp import Client, Context, MCPError, Server
 from duplex_mcp.client import Change
 from tests.gateway.gateways import BARE, SESSION, STATELESS, ended, text
+from tests.operations.test_monitoring import OPERATOR, fetch
 from tests.support.needs import ROOT
 from tests.support.serving import CLI, process_serving, serving
 from tests.support.waiting import eventually
@@ -250,6 +251,48 @@ async def test_a_document_that_cannot_be_read_costs_only_its_own_tools(tmp_path)
     log = gateway.log.read_text()
     assert [log.count(f"can be read: Server '{key}'") > 0 for key in ("invalid", "remote")] == [True, True]
     assert secret not in log
+
+
+async def test_the_status_has_the_openapi_entries_that_a_caller_may_use(tmp_path):
+    code, secret = 200, "the-secret-in-the-path"
+
+    async def api(request):
+        if code is None:
+            request.transport.abort()
+        return web.json_response({"path": request.path}, status=code or 200)
+
+    async def statuses(token):
+        status, body = await fetch(f"{gateway.process.url}/status", token)
+        assert status == 200
+        return {each.pop("name"): ": ".join(each.values()) for each in body["upstreams"]}
+
+    async with RawTestServer(api) as site:
+        crm = {"openapi": str(CRM), "base_url": str(site.make_url(f"/{secret}"))}
+        unread = {**crm, "openapi": str(site.make_url(f"/{secret}/api.json"))}
+        by_tool = {"tools": {"*": {"allow": ["ann"]}}}
+        servers = {"crm": crm, "anns": {**crm, "allow": ["ann"]}, "by_tool": crm | by_tool, "unread": unread}
+        servers |= {"anns_unread": {**unread, "allow": ["ann"]}, "unread_by_tool": unread | by_tool}
+        gateway = Running(tmp_path, servers, metrics={"token": OPERATOR})
+        async with AsyncExitStack() as stack:
+            await asyncio.to_thread(stack.enter_context, gateway.serving())  # it asks this loop for the document
+            every = {key: "down: Its document cannot be read" if "unread" in key else "unknown" for key in servers}
+            assert await statuses(OPERATOR) == await statuses(USERS["ann"]["token"]) == every
+            assert await statuses(USERS["bob"]["token"]) == {key: every[key] for key in ("crm", "unread")}
+
+            bob = await stack.enter_async_context(gateway.client("bob"))
+            outcomes = {
+                503: "down: It answered HTTP 503",
+                None: "down: Its last call got no usable response",
+                404: "up",
+            }
+            for code in outcomes:
+                await bob.call_tool("crm_get_customer", {"id": 1})
+                assert (await statuses(OPERATOR))["crm"] == outcomes[code]
+
+            gateway.document["mcpServers"] = {"crm": crm, "new": crm}
+            assert await gateway.reload() == "SIGHUP: reloaded gateway.json"
+            await bob.call_tool("new_get_customer", {"id": 1})
+            assert await statuses(OPERATOR) == await statuses(USERS["bob"]["token"]) == {"crm": "up", "new": "up"}
 
 
 async def test_the_log_level_changes_with_the_file(ruled):

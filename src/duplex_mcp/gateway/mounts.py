@@ -8,7 +8,7 @@ from typing import NoReturn, cast
 
 from duplex_mcp.extensions.apps import shows_apps
 from duplex_mcp.gateway.lists import Naming
-from duplex_mcp.gateway.status import samples_of, status_for_operator, status_of
+from duplex_mcp.gateway.status import KnowsItsStatus, samples_of, status_for_operator, status_of
 from duplex_mcp.gateway.upstream import Upstream, Upstreams
 from duplex_mcp.protocol.errors import INVALID_PARAMS, MCPError
 from duplex_mcp.protocol.jsonrpc import JSONObject
@@ -117,16 +117,22 @@ class Mounts:
         """Whether the caller sees one of the upstream's features, or would be told that it has failed."""
         for path in self.paths:
             for kind in KINDS:
-                try:
-                    features = (await path[-1].list(kind, ctx, None)).features
-                    offered = [seen_through(path[:-1], each) if path[:-1] else each for each in features]
-                except MCPError:
-                    offered = [seen_through(path, BareFeature.named(kind, ""))]
-                for feature in offered:
-                    with suppress(MCPError):  # a missing scope
-                        if await feature.admits(ctx):
-                            return True
+                if await _is_known(path, kind, ctx):
+                    return True
         return False
+
+
+async def _is_known(path: MountPath, kind: FeatureKind, ctx: Context, *, can_list: bool = True) -> bool:
+    offered = [seen_through(path, BareFeature.named(kind, ""))]
+    if can_list:
+        with suppress(MCPError):
+            features = (await path[-1].list(kind, ctx, None)).features
+            offered = [seen_through(path[:-1], each) if path[:-1] else each for each in features]
+    for feature in offered:
+        with suppress(MCPError):  # a missing scope
+            if await feature.admits(ctx):
+                return True
+    return False
 
 
 _Question = tuple[Visible, MountingServer, Feature]
@@ -169,12 +175,14 @@ def prefix_of(path: MountPath) -> str:
     return "".join(mount.prefix for mount in path)
 
 
+def _root_of(ctx: Context) -> Catalog:
+    return next(each for each in catalog_of(ctx).with_includers() if each.owner.services is services_of(ctx))
+
+
 def mounts_of(upstream: Upstream, ctx: Context) -> Mounts:
     mounts = cast(Mounts | None, upstream.mounts)
     if mounts is None or mounts.memo is not mounts.root.memo:  # the server has changed since
-        services = services_of(ctx)
-        root = next(each for each in catalog_of(ctx).with_includers() if each.owner.services is services)
-        mounts = upstream.mounts = Mounts(upstream, root)
+        mounts = upstream.mounts = Mounts(upstream, _root_of(ctx))
         upstream.lists.naming = mounts.naming
         upstream.lists.max_age = LOCKED_LIST_SECONDS if mounts.is_locked else None
     return mounts
@@ -193,7 +201,8 @@ class GatewayExtension(Extension):
         return {STATUS_METHOD: Route(_status, checks_access=True)}
 
     async def all_statuses(self, services: Services) -> list[JSONObject]:
-        return await asyncio.gather(*map(status_for_operator, Upstreams.running_in(services)))
+        pinged = await asyncio.gather(*map(status_for_operator, Upstreams.running_in(services)))
+        return pinged + [each.status() for each in services.providers() if isinstance(each, KnowsItsStatus)]
 
     def upstream_samples(self, services: Services) -> list[Sample]:
         by_name = {each.options.name: each for each in Upstreams.running_in(services)}  # a series must not repeat
@@ -207,6 +216,9 @@ async def _status(ctx: Context, params: object) -> JSONObject:
         return await status_of(upstream, upstream.downstream_of(ctx))
 
     found = await asyncio.gather(*map(status, Upstreams.running_in(services_of(ctx))))
+    for path, source in _root_of(ctx).providers():
+        if isinstance(source, KnowsItsStatus) and await _is_known(path, "tool", ctx, can_list=source.is_ready):
+            found.append(source.status())
     return {"upstreams": [each for each in found if each]}
 
 

@@ -6,9 +6,20 @@ from duplex_mcp.gateway.options import need_in
 from duplex_mcp.gateway.upstream import Upstream
 from duplex_mcp.protocol.errors import LIMIT_EXCEEDED, MCPError
 from duplex_mcp.protocol.jsonrpc import JSONObject
+from duplex_mcp.server.features.base import Provider
 from duplex_mcp.server.server import Server
 from duplex_mcp.telemetry.tally import Sample
 from duplex_mcp_types.matrix import REVISIONS
+
+
+class KnowsItsStatus(Provider):
+    """A source of tools that is no MCP server, and so cannot be pinged."""
+
+    is_ready = False
+    """Whether it can list its tools."""
+
+    def status(self) -> JSONObject:
+        raise NotImplementedError
 
 
 async def status_of(upstream: Upstream, downstream: Downstream) -> JSONObject:

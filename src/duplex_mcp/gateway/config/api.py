@@ -8,12 +8,16 @@ from typing import Any
 from yarl import URL
 
 from duplex_mcp import openapi
+from duplex_mcp.gateway.mounts import GatewayExtension
 from duplex_mcp.gateway.options import logger
-from duplex_mcp.net import shown, shown_origin
+from duplex_mcp.gateway.status import KnowsItsStatus
+from duplex_mcp.net import Request, RequestError, Response, shown, shown_origin
 from duplex_mcp.openapi.document import is_web
+from duplex_mcp.openapi.responses import Transport
 from duplex_mcp.protocol.errors import UNAVAILABLE, MCPError
+from duplex_mcp.protocol.jsonrpc import JSONObject
 from duplex_mcp.server.context import Context
-from duplex_mcp.server.features.base import Feature, FeatureKind, Provider
+from duplex_mcp.server.features.base import Feature, FeatureKind
 
 START_SECONDS = 10.0
 """How long the start waits for a document. The tools of a slower one are added when it has been read."""
@@ -21,7 +25,25 @@ FIRST_RETRY_SECONDS = 1.0
 LAST_RETRY_SECONDS = 60.0
 
 
-class OpenAPI(Provider):
+class _WatchedAPI(openapi.OpenAPI):
+    """An API has no request that is sure to be harmless, so its last call stands in for a ping."""
+
+    last_call: Mapping[str, str] = {"status": "unknown"}
+
+    async def _send(self, transport: Transport, ctx: Context, request: Request) -> Response:
+        try:
+            response = await super()._send(transport, ctx, request)
+        except RequestError:
+            self.last_call = {"status": "down", "error": "Its last call got no usable response"}
+            raise
+        if response.status in (502, 503, 504):
+            self.last_call = {"status": "down", "error": f"It answered HTTP {response.status}"}
+        else:
+            self.last_call = {"status": "up"}
+        return response
+
+
+class OpenAPI(KnowsItsStatus):
     """While its document cannot be read, it is like a server that is down. It keeps trying, ever less often."""
 
     kinds = ("tool",)
@@ -29,12 +51,19 @@ class OpenAPI(Provider):
     def __init__(self, key: str, document: str, options: Mapping[str, Any]) -> None:
         self._key = key
         self._document = document
-        self._api = openapi.OpenAPI(document, **options)
-        self._is_read = False
+        self._api = _WatchedAPI(document, **options)
+        self.extensions = [GatewayExtension()]
         self.problem: str | None = None
         """Why the last try failed."""
         self.tried = asyncio.Event()
         """Set once the first try has ended."""
+
+    def status(self) -> JSONObject:
+        """`problem` is only for the log, since it may hold an address or a part of the document."""
+        if self.is_ready:
+            return {"name": self._key, **self._api.last_call}
+        error = "Its document cannot be read" if self.tried.is_set() else "Its document is still being read"
+        return {"name": self._key, "status": "down", "error": error}
 
     def keys(self, kind: FeatureKind) -> Sequence[str]:
         return [*self._api.keys(kind)]
@@ -47,7 +76,7 @@ class OpenAPI(Provider):
 
     async def _ready(self) -> openapi.OpenAPI:
         await self.tried.wait()
-        if not self._is_read:
+        if not self.is_ready:
             raise MCPError(UNAVAILABLE, f"The document of {self._key!r} cannot be read. The gateway's log says why.")
         return self._api
 
@@ -67,7 +96,7 @@ class OpenAPI(Provider):
     async def _serve(self, on_read: Callable[[], None]) -> None:
         pause = FIRST_RETRY_SECONDS
         async with AsyncExitStack() as stack:
-            while not self._is_read:
+            while not self.is_ready:
                 try:
                     await stack.enter_async_context(self._api.lifespan(lambda kind: None))
                 except Exception as error:
@@ -78,7 +107,7 @@ class OpenAPI(Provider):
                     await asyncio.sleep(pause)
                     pause = min(2 * pause, LAST_RETRY_SECONDS)
                 else:
-                    self._is_read, self.problem = True, None
+                    self.is_ready, self.problem = True, None
             self.tried.set()
             on_read()
             await asyncio.Future()

@@ -150,6 +150,8 @@ class Services:
     """Those of every server in the tree, outermost first, though only one runs for each identifier."""
     running_extensions: Callable[[], Mapping[str, Any]]
     """The one that runs for each identifier."""
+    providers: Callable[[], Iterable[object]]
+    """Those that are included now, at any depth."""
     start_call: Callable[[Exchange, Callable[[Call], ClientChannel]], Call]
     """Runs a request that no transport brought, on the channel that the second argument opens."""
     request_own: Callable[[Any, str, JSONObject], Coroutine[Any, Any, JSONObject]]

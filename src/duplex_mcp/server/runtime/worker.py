@@ -219,6 +219,7 @@ class Worker:
             extensions=lambda: [each for server in catalog.tree for each in server.settings.extensions.values()],
             start_call=lambda exchange, open_channel: self.dispatcher.start_call(exchange, open_channel),
             running_extensions=lambda: catalog.running_extensions,
+            providers=lambda: [provider for _, provider in catalog.providers()],
             request_own=lambda ctx, method, params: self.dispatcher.request_own(ctx, method, params),
             choose_channel=lambda call, replays, is_sure: self.dispatcher.choose_channel(call, replays, is_sure),
             check_access=lambda exchange, access: checker.check(exchange, access),
