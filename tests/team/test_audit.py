@@ -437,7 +437,9 @@ async def test_a_running_call_keeps_its_record_through_a_switch_and_a_removal(lo
     server.tool(lambda: "done", name="work")
 
     @server.tool
-    async def long(ctx: Context) -> None:
+    async def long(ctx: Context, switches: bool = True) -> None:
+        if not switches:
+            return
         audit.switch(other)
         for each in tmp_path.glob(".other.*"):
             each.unlink()
@@ -447,7 +449,9 @@ async def test_a_running_call_keeps_its_record_through_a_switch_and_a_removal(lo
         audit.switch(None)
 
     async with Client(server) as client:
+        await client.call_tool("long", {"switches": False})  # a tool's later calls begin with no id
         assert not (await client.call_tool("long")).is_error
+    assert lines(other)[0]["parent"] == lines(other)[1]["call"]
     assert summary(other) == ["call work ok", "call long unknown"]
     assert {*tmp_path.iterdir()} == {log, other}
 

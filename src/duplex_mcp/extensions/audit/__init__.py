@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import random
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -108,6 +109,7 @@ class _Begun:
     time: bytes
     started: float
     name: str | None
+    id: str | None
     about: bytes
     arguments: bytes | None
     shown: bytes = b""
@@ -125,7 +127,9 @@ class _Recorder:
         self._server_name = server_name
         self._file: LineFile | None = None
         self._running: RunningCalls | None = None
-        self._known_names: set[str] = set()  # of features, so they need no search for credentials
+        self._begun: dict[Call, _Begun] = {}
+        self._known_names: set[str] = set()
+        """Features that run with no confirmation. A call of one begins with no id and no search for credentials."""
         self._recorded = WeakSet[MCPError]()
         self._inner_secrets = WeakKeyDictionary[Call, set[str]]()
         self._minute = self._strangers = self._skipped = 0
@@ -163,35 +167,45 @@ class _Recorder:
         # The tool may change its arguments, so they are copied now.
         arguments = dump(_arguments_of(exchange)) if self.with_arguments else None
         name = self._name_in(exchange)
-        begun = _Begun(call, _now(), time.perf_counter(), name, _about(exchange, name, call), arguments)
+        if name not in self._known_names:
+            call.lasting_id()  # a durable call that is killed while it asks keeps this id in the next worker
+        begun = _Begun(call, _now(), time.perf_counter(), name, call.id, _about(exchange, name, call), arguments)
+        self._begun[call] = begun
         call.before_run += (partial(self._will_run, begun),)
         call.on_outcome += (partial(self._ended, begun),)
         if (running := self._running) and not (running.is_ready() and running.put(call, begun.line_if_killed())):
             raise _cannot_write(call)
+        if call.outer and (outer := self._begun.get(call.outer)) and outer.id != call.outer.id:
+            self._keep_current(outer)  # it has just got the id that this call's `parent` refers to
 
     def _will_run(self, begun: _Begun) -> None:
-        call = begun.call
+        if not self._keep_current(begun):
+            raise _cannot_write(begun.call)
+
+    def _keep_current(self, begun: _Begun) -> bool:
+        """False if the call's line has changed, and cannot be kept."""
         if self._update(begun) and self._running:
-            is_kept = self._running.put(call, begun.line_if_killed())
-            if not (is_kept or call.has_run):
-                raise _cannot_write(call)
+            return self._running.put(begun.call, begun.line_if_killed())
+        return True
 
     def _update(self, begun: _Begun) -> bool:
-        """The feature, once found, tells its real name and its secret arguments. False if that changes nothing."""
+        """The feature, once found, tells its real name and its secret arguments. False if nothing has changed."""
         call, name = begun.call, _feature_name(begun.call)
-        if name and name not in self._known_names and len(self._known_names) < MAX_KNOWN_NAMES:
+        if name and not call.feature.confirm and len(self._known_names) < MAX_KNOWN_NAMES:
             self._known_names.add(name)
-        if is_renamed := name is not None and name != begun.name:
-            begun.name, begun.about = name, _about(call.exchange, name, call)
+        name = name or begun.name
+        if has_changed := name != begun.name or call.id != begun.id:
+            begun.name, begun.id, begun.about = name, call.id, _about(call.exchange, name, call)
         if begun.arguments is not None:
             begun.shown = _members(self._shown_arguments(call, begun.arguments))
-        return is_renamed or begun.arguments is not None
+        return has_changed or begun.arguments is not None
 
     def _note_lost_access(self, exchange: Exchange, outcome: Outcome) -> None:
         if isinstance(outcome, MCPError) and outcome.code == errors.FORBIDDEN:
             self.refused(exchange, outcome)
 
     def _ended(self, begun: _Begun, outcome: Outcome) -> None:
+        del self._begun[begun.call]
         self._write_end(begun, outcome)
         if self._running:
             self._running.end(begun.call)
@@ -206,7 +220,7 @@ class _Recorder:
             return  # an earlier round ran it, and its result came from the journal
         event, name, reason = ("paused", "waiting", None) if is_paused else _classified(call, outcome)
         seconds = time.time() - call.first_began if call.first_began else time.perf_counter() - begun.started
-        if not call.has_run:
+        if not call.has_run or call.id != begun.id:
             self._update(begun)
         rest = _members({"reason": reason}) if reason else b""
         if isinstance(outcome, MCPError):
@@ -214,6 +228,7 @@ class _Recorder:
         self._write(event, begun.about, name, seconds, rest + begun.shown)
 
     def confirmed(self, call: Call, action: str, seconds: float) -> None:
+        call.lasting_id()  # which the call's own line then has too
         about = _about(call.exchange, _feature_name(call), call)
         shown = self._shown_arguments(call, dump(_arguments_of(call.exchange))) if self.with_arguments else {}
         is_written = self._write("confirmation", about, _ANSWERS[action], seconds, _members(shown))
@@ -264,9 +279,8 @@ class _Recorder:
             # A program's text, say, holds the arguments of the calls that it makes, so its line is made again.
             if call.outer and not found <= (known := self._inner_secrets.setdefault(call.outer, set())):
                 known.update(found)
-                if call.outer.has_run:
-                    for note_again in call.outer.before_run:
-                        note_again()
+                if outer := self._begun.get(call.outer):
+                    self._keep_current(outer)
             secrets = [
                 each for each in (*found, *credentials_of(call.exchange.caller)) if len(each) >= MIN_SECRET_LENGTH
             ]
@@ -336,7 +350,7 @@ def _about(exchange: Exchange, name: str | None, call: Call | None) -> bytes:
         about = _who(caller.principal, caller.address)
     about += _request_fields(exchange.method[:MAX_NAME_LENGTH], name)
     if call:
-        about += b',"call":"%s"' % _digest(call.lasting_id())
+        about += b',"call":"%s"' % (_digest(call.id) if call.id else b"%016x" % random.getrandbits(64))
         if call.outer:
             about += b',"parent":"%s"' % _digest(call.outer.lasting_id())
     return about

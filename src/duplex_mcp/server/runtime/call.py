@@ -6,7 +6,7 @@ import asyncio
 import hashlib
 import json
 import logging
-import os
+import secrets
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import suppress
@@ -150,7 +150,7 @@ class Call:
         self.has_run = True
 
     def lasting_id(self) -> str:
-        self.id = self.id or os.urandom(16).hex()
+        self.id = self.id or secrets.token_hex(16)
         return self.id
 
     def count_inner(self, name: str) -> int:
