@@ -29,10 +29,10 @@ STEPS = [
     ("create an issue comment", "issues_create-comment", {**REPO, "issue_number": 1347, "body": "Thanks, monalisa"}),
 ]
 PROGRAM = """\
-issue = (await tools["issues_list-for-repo"](owner="octocat", repo="Hello-World", state="open"))[0]
+issue = (await issues_list_for_repo(owner="octocat", repo="Hello-World", state="open"))[0]
 assert issue["user"]
-author = await tools["users_get-by-username"](username=issue["user"]["login"])
-comment = await tools["issues_create-comment"](
+author = await users_get_by_username(username=issue["user"]["login"])
+comment = await issues_create_comment(
     owner="octocat", repo="Hello-World", issue_number=issue["number"], body=f"Thanks, {author['name']}"
 )
 comment["html_url"]

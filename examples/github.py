@@ -4,7 +4,7 @@
     npm pack @octokit/openapi && tar -xzf octokit-openapi-*.tgz package/generated/api.github.com.json
     export GITHUB_DOCUMENT=package/generated/api.github.com.json
     duplex-mcp call examples/github.py search_tools query="create an issue"
-    duplex-mcp call examples/github.py run_code code="await tools['users_get-by-username'](username='octocat')"
+    duplex-mcp call examples/github.py run_code code="(await users_get_by_username(username='octocat'))['name']"
 
 For the real GitHub, replace `app=mock` with `headers={"Authorization": "Bearer ..."}`.
 """

@@ -222,9 +222,19 @@ async def test_a_forgotten_await_or_result_is_pointed_out():
 
 
 async def test_names_and_descriptions_that_are_not_python():
-    functions = {name: name for name in ("get_item", "get__item", "get_item_2", "sum_", "help", "поиск")}
-    quoted = ["get-item", "get.item", "issues/create", "class", "sum", "2fa", "__call_tool", "Any", "tools", "ﬁnd"]
-    functions |= {name: f"tools[{name!r}]" for name in [*quoted, 'a"): pass\nb', "it's `\\", "x" * 100]}
+    functions = {
+        "get_item": "get_item",
+        "get-item": "get_item_e189d4",
+        "get.item": "get_item_82acae",
+        "class": "class_",
+        "sum": "sum_",
+        "help": "help",
+        "2fa": "tool_2fa",
+        "__call_tool": "call_tool_c06d62",
+        "Any": "Any_",
+        "поиск": "поиск",
+        'a"): pass\nb': "a____pass_b",
+    }
     description = '"""\nimport os\n\\N'
     schema = {**taking("from", "a-b", "a_b", "_id", "self", "list", "name"), "description": description}
     schema["properties"]["mode"] = {"enum": ['"]\n', "b"], "description": description, "title": "Exception"}
@@ -233,32 +243,22 @@ async def test_names_and_descriptions_that_are_not_python():
     async with Client(server) as client:
         assert (await listed(client)).keys() == {"search_tools", "call_tool", "run_code"}
         for tool, function in functions.items():
-            code = f"await {function}(from_=1, a_b=2, a_b_=3, _id=4, self=5, list=6, name=sum([7]), mode='\"]\\n')"
+            code = f"await {function}(from_=1, a_b=2, a_b_2=3, id=4, self=5, list=6, name=sum([7]), mode='\"]\\n')"
             got = {"from": 1, "a_b": 2, "a-b": 3, "_id": 4, "self": 5, "list": 6, "name": 7, "mode": '"]\n'}
             assert await value(client, code) == {"tool": tool, "got": got}
         found = await search(client, "get-item", limit=1)
-        assert found[0]["signature"].startswith('async def tools["get-item"](*, _id: int = ..., a_b_: int = ...')
+        assert found[0]["signature"].startswith("async def get_item_e189d4(*, id: int = ..., a_b_2: int = ...")
         await fails_with(
             client,
             [
-                ("await sum(name=1)", "The tool 'sum' is the function `tools[\"sum\"]`"),
-                ("await get-item()", "The tool 'get-item' is the function `tools[\"get-item\"]`"),
-                ("await issues_create()", 'similar names: tools["issues/create"]'),
-                ("await tools['issues/craete']()", 'no tool "issues/craete"', 'names: tools["issues/create"]'),
-                ("await tools.get_item()", "Call a tool as in"),
-                ("await tools['run_code'](code='1')", "A program cannot call this tool"),
-                ("tools['class']()\n1", "Write `await`"),
-                (
-                    "async def f():  # it's typed\n    return await tools['get-item'](name='a')",
-                    'line 2: Argument to function `tools["get-item"]` is incorrect',
-                    'async def tools["get-item"](*, ',
-                ),
+                ("await sum(name=1)", "The tool 'sum' is the function `sum_`"),
+                ("await get-item()", "The tool 'get-item' is the function `get_item_e189d4`"),
                 ("await help(from_=1, **{'from': 2})  # type: ignore", "two names"),
             ],
         )
 
 
-async def test_a_name_means_one_tool_whatever_else_is_listed():
+async def test_a_name_that_was_shown_never_reaches_another_tool():
     class Source(Catalogue):
         is_down = False
 
@@ -267,44 +267,30 @@ async def test_a_name_means_one_tool_whatever_else_is_listed():
                 raise ConnectionError
             return await super().list(kind, ctx, cursor)
 
-    names = ["get_item", "get-item", "get.item", "get_item_2", "sum", "sum_"]
-    sources = {name: Source([Echo(name)]) for name in names}
+    async def programs_for(names):
+        signatures = {name: (await search(client, name, limit=1))[0]["signature"] for name in names}
+        return {name: f"await {text.removeprefix('async def ').split('(')[0]}()" for name, text in signatures.items()}
+
+    sources = {name: Source([Echo(name)]) for name in ["get_item", "get-item", "get.item", "sum", "sum_"]}
     server = coding(ToolSearch(embeddings=False))
     for source in sources.values():
         server.include(source)
     async with Client(server) as client:
-        signatures = {name: (await search(client, name, limit=1))[0]["signature"] for name in names}
-        programs = {
-            name: f"await {text.removeprefix('async def ').split('(')[0]}()" for name, text in signatures.items()
-        }
+        programs = await programs_for(sources)
         for missing, source in sources.items():
             source.is_down = True
-            for name, code in programs.items():
-                if name == missing:
-                    assert "source is slow or down" in await failure(client, code)
-                else:
-                    assert (await value(client, code))["tool"] == name
-            source.is_down, tools, source.tools = False, source.tools, {}
+            assert "source is slow or down" in await failure(client, programs[missing])
+            meanwhile = await programs_for(sources.keys() - {missing})
+            for name in meanwhile:
+                assert (await value(client, programs[name]))["tool"] == name
+            source.is_down = False
+            for name, code in meanwhile.items():
+                assert (await value(client, code))["tool"] == name
+            tools, source.tools = source.tools, {}
             assert "was not run" in await failure(client, programs[missing])
             source.tools = tools
-        code = "[(await tools[name]())['tool'] for name in ('get_item', 'get-item')]"
-        assert await value(client, code) == ["get_item", "get-item"]
-        assert await value(client, "tools = {'sum': 1}\ntools['sum'] + 1") == 2
-
-
-async def test_a_name_means_one_argument_whatever_else_the_tool_takes():
-    names = ["a_b", "a-b", "a.b", "a_b_", "a_b_2", "from", "from_", "id", "_id", "__id", "id_", "$id", "ﬁ", "fi"]
-    alone = [Echo(f"one{number}", "", taking(name)) for number, name in enumerate(names)]
-    is_open = Echo("is_open", "", {**taking("dry-run"), "additionalProperties": True})
-    server = coding(ToolSearch(embeddings=False))
-    server.include(Catalogue([*alone, is_open, Echo("every", "", taking(*names))]))
-    async with Client(server) as client:
-        signatures = [(await search(client, tool.name, limit=1))[0]["signature"] for tool in alone]
-        given = ", ".join(f"{text.split('*, ')[1].split(':')[0]}={number}" for number, text in enumerate(signatures))
-        assert (await value(client, f"await every({given})"))["got"] == {name: names.index(name) for name in names}
-        for code in ("await is_open(dry_run_=1, more=2)", "await is_open(**{'dry-run': 1}, more=2)"):
-            assert (await value(client, code))["got"] == {"dry-run": 1, "more": 2}
-        await fails_with(client, [("await one1(a_b=1)", "a_b_: int"), ("await is_open(dry_run=1)", "dry_run_: int")])
+        sources["sum_"].is_down = True
+        assert f"similar names: {programs['sum'][6:-2]}" in await failure(client, "await sum_()")
 
 
 async def test_a_large_signature_is_cut_to_size():
@@ -340,7 +326,7 @@ async def test_a_program_has_the_callers_rights_and_hidden_tools_change_nothing(
     assert for_bob == (await seen_by_bob(company(False)))[1]
     assert '"pay_roll"' in for_ann[0]
     assert "similar names: salaries" in for_ann[2]
-    assert 'similar names: tools["pay-roll"]' in for_bob[0]
+    assert '"pay-roll"' in for_bob[0]
     assert "needs the scopes 'admin'" in for_bob[3]
     assert "`refresh` used when not defined" in for_bob[4]
 

@@ -402,6 +402,25 @@ class Signature:
             f"Part of the {side} of tool {self.tool.name!r} is loosely typed: {problem}" for problem in types.problems
         ]
 
+    def argument_names(self) -> dict[str, str]:
+        """The name of each argument as a parameter of `stub`."""
+        return NameScope(()).claim_all((key.name for key in self._keys), "argument")
+
+    def optional_arguments(self) -> set[str]:
+        names = self.argument_names()
+        return {names[key.name] for key in self._keys if not key.is_required}
+
+    def stub(self, name: str) -> str:
+        """The declaration of a function, on one line."""
+        names = self.argument_names()
+        parameters = ["*"] if self._keys else []
+        parameters += [
+            f"{names[key.name]}: {annotation(key.type)}{'' if key.is_required else ' = ...'}" for key in self._keys
+        ]
+        if self._others:
+            parameters.append(f"**{NameScope(names.values()).claim('others')}: {annotation(self._others)}")
+        return f"async def {name}({', '.join(parameters)}) -> {annotation(self._returns)}: ..."
+
 
 class _Method(Signature):
     def __init__(self, tool: Tool, definitions: Definitions) -> None:

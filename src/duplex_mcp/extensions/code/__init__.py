@@ -27,8 +27,8 @@ DESCRIPTION = """\
 Run a Python program that calls this server's tools. Only its last expression (JSON data) and what it prints come back.
 Each tool is an async function with keyword arguments: `await get_user(id=7)`. It gives its structured content, else \
 its text, and raises RuntimeError if it fails. `import asyncio` to use `asyncio.gather`.
-Quote a name that is no identifier, or is a keyword or builtin: `await tools["get-item"]()`. Such an argument gains \
-`_`: `from_`, `dry_run_` for dry-run.
+In names, `-` and `.` become `_`, a leading `_` is dropped, and a keyword or builtin gains `_` (`from_`). Names \
+that could clash gain a suffix, which the type check tells you.
 The program is type-checked first. It has json, re, math, datetime, collections and itertools, but no files, network, \
 yield, del, custom exceptions, gather(return_exceptions=), enum, uuid or urllib."""
 

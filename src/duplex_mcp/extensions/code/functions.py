@@ -3,32 +3,24 @@
 All of it is made from the caller's own list, so a hidden tool affects no name, error or suggestion.
 """
 
+import builtins
 import difflib
-import json
+import hashlib
+import keyword
 import re
 import threading
 import unicodedata
 from collections.abc import Mapping
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from cachetools import LRUCache, cached
 
 from duplex_mcp.extensions.apps import audiences_of
-from duplex_mcp.extensions.code.names import RESERVED, TOOLS, function_name, parameter_name, quoted_name
 from duplex_mcp.protocol.jsonrpc import JSONObject
 from duplex_mcp.server.features.tool_list import ListedTool, ToolList
-from duplex_mcp.stubs.generator import (
-    INDENT,
-    MAX_DEPTH,
-    Definitions,
-    NameScope,
-    Signature,
-    annotation,
-    identifier,
-    string,
-)
+from duplex_mcp.stubs.generator import GLOBALS, INDENT, MAX_DEPTH, Definitions, NameScope, Signature, identifier, string
 from duplex_mcp.stubs.schemas import SchemaReader, types_of
 from duplex_mcp_types import Tool
 
@@ -37,21 +29,20 @@ MAX_PARAMETERS_LENGTH = 1000
 STUB_CHARACTERS_KEPT = 4_000_000
 SIGNATURES_KEPT = 4096
 
-QUOTED_TYPE = "_Tools"
-"""The type of `tools` in the stubs."""
+NAMESPACE = "_Tools"
+"""The class that holds the stubs. A name that is only assigned from it may be given another value by the program."""
 
+_INTERACTIVE = {"breakpoint", "copyright", "credits", "exit", "help", "input", "license", "quit"}
+_RESERVED = GLOBALS | {*dir(builtins)} - _INTERACTIVE
 _IMPORTS = """\
-from typing import TYPE_CHECKING, Any, Literal, Never, NotRequired, TypeAlias, TypedDict, Union
+from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypeAlias, TypedDict, Union
 """
-# A lookahead, so that an apostrophe in a comment cannot hide the string that follows it.
-_STRING = re.compile(r"""(?<!\\)(?=("(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'))""")
 
 
 class Stubs(NamedTuple):
     """What is known of the tools that one program names."""
 
     source: str
-    """The Nth function is an instance of the class `_ToolN`."""
     functions: JSONObject
     """For each function its `tool`, the tool's names for the `arguments` that differ, and whether it `unwraps`."""
     typed_dicts: Mapping[str, list[str]]
@@ -61,72 +52,58 @@ class Stubs(NamedTuple):
 
 
 class Functions:
-    """The tools of one list, by their names in a program."""
+    """The tools of one list, by their names in a program.
 
-    def __init__(self, tools: Mapping[str, ListedTool]) -> None:
+    A program may have been written for another list than the one that it runs with. So each tool has a long name with
+    a digest of its own, and `get_item` stands for `get-item` only where no other tool could have been meant.
+    """
+
+    def __init__(self, listed: ToolList) -> None:
         # A host keeps its model from the tools that only an app's page may call, but cannot see into a program.
-        self._tools = {name: tool for name, tool in tools.items() if "model" in audiences_of({"_meta": tool.meta})}
-
-    @cached_property
-    def _by_literal(self) -> dict[str, str]:
-        return {spell(tool): tool for tool in self._tools for spell in (string, repr, json.dumps)}
+        tools = {name: tool for name, tool in listed.by_name.items() if "model" in audiences_of({"_meta": tool.meta})}
+        self._by_short_name: dict[str, list[str]] = {}
+        for tool in sorted(tools):
+            name = identifier(tool, "tool")
+            self._by_short_name.setdefault(name + "_" * (keyword.iskeyword(name) or name in _RESERVED), []).append(tool)
+        scope = NameScope(_RESERVED | self._by_short_name.keys())
+        self._tools: dict[str, ListedTool] = {}
+        self._names: dict[str, str] = {}  # the one that a model is shown
+        for short, sharing in self._by_short_name.items():
+            for tool in sharing:
+                digest = hashlib.sha256(tool.encode(errors="surrogatepass")).hexdigest()[:6]
+                long = self._names[tool] = scope.claim(f"{short.rstrip('_')}_{digest}")
+                self._tools[long] = tools[tool]
+                if tool == short or (len(sharing) == 1 and not listed.is_partial):
+                    self._tools[short] = tools[tool]
+                    self._names[tool] = short if len(sharing) == 1 else long
 
     def stubs_for(self, code: str, left_out: frozenset[str]) -> Stubs:
         """The stubs of the functions whose names occur in a program. `left_out` are names of tools."""
-        words = _words_in(code)
-        named = {tool: tool for tool in self._tools.keys() & words if function_name(tool) == tool}
-        if TOOLS in words:
-            named |= {quoted_name(tool): tool for tool in self._quoted_in(code)}
-        tools = tuple((name, self._tools[tool]) for name, tool in sorted(named.items()) if tool not in left_out)
-        return _stubs(tools, TOOLS in words)
-
-    def _quoted_in(self, code: str) -> list[str]:
-        return [self._by_literal[text] for text in _STRING.findall(code) if text in self._by_literal]
+        named = sorted(self._tools.keys() & _words_in(code))
+        return _stubs(tuple((name, self._tools[name]) for name in named if self._tools[name].name not in left_out))
 
     def signature(self, tool: str) -> str:
-        return _signature(self._tools[tool])
+        return _signature(self._names[tool], self._tools[self._names[tool]])
+
+    def tool_named(self, function: str) -> str | None:
+        return self._tools[function].name if function in self._tools else None
 
     def similar_to(self, name: str, left_out: frozenset[str]) -> list[str]:
-        offered: dict[str, list[str]] = {}
-        for tool in self._tools.keys() - left_out:
-            offered.setdefault(identifier(tool, "tool"), []).append(tool)
-        found = difflib.get_close_matches(identifier(name, "tool"), offered)
-        return [function_name(tool) for each in found for tool in sorted(offered[each])[:3]]
+        offered = [short for short, tools in self._by_short_name.items() if not left_out.issuperset(tools)]
+        found = (tool for short in difflib.get_close_matches(name, offered) for tool in self._by_short_name[short][:3])
+        return [self._names[tool] for tool in found if tool not in left_out]
 
     def renamed_in(self, line: str) -> dict[str, str]:
         """The functions of the tools that a line calls by a name which a program cannot use."""
-        called = re.findall(r"(?<![\w./-])([\w./-]+)\s*\(", line)
-        return {tool: function_name(tool) for tool in called if tool in self._tools and function_name(tool) != tool}
-
-
-class _Function(Signature):
-    def argument_names(self) -> dict[str, str]:
-        return {key.name: parameter_name(key.name) for key in self._keys}
-
-    def optional_arguments(self) -> set[str]:
-        return {parameter_name(key.name) for key in self._keys if not key.is_required}
-
-    def stub(self, name: str, *, for_check: bool = False) -> str:
-        """Its declaration, on one line. The type check gets it as a method."""
-        names = self.argument_names()
-        parameters = ["__self", "/"] * for_check + ["*"] * bool(self._keys)
-        parameters += [
-            f"{names[key.name]}: {annotation(key.type)}{'' if key.is_required else ' = ...'}" for key in self._keys
-        ]
-        if self._others:
-            # `dry_run`, written for `dry-run`, would pass as another argument, which the tool might ignore.
-            guesses = {identifier(own, "argument") for own in names if names[own] != own} if for_check else set()
-            guesses = {parameter_name(guess) for guess in guesses} - {*names.values()}
-            parameters += [f"{guess}: Never = ..." for guess in sorted(guesses)]
-            parameters.append(f"**{NameScope({*names.values(), *guesses}).claim('others')}: {annotation(self._others)}")
-        return f"async def {name}({', '.join(parameters)}) -> {annotation(self._returns)}: ..."
+        called = re.findall(r"(?<![\w.-])([\w.-]+)\s*\(", line)
+        return {tool: self._names[tool] for tool in called if tool in self._names and self.tool_named(tool) != tool}
 
 
 _by_list = WeakKeyDictionary[ToolList, Functions]()
 
 
 def functions_of(tools: ToolList) -> Functions:
-    return _by_list.get(tools) or _by_list.setdefault(tools, Functions(tools.by_name))
+    return _by_list.get(tools) or _by_list.setdefault(tools, Functions(tools))
 
 
 def _words_in(code: str) -> set[str]:
@@ -134,22 +111,13 @@ def _words_in(code: str) -> set[str]:
 
 
 @cached(LRUCache(STUB_CHARACTERS_KEPT, lambda stubs: len(stubs.source)), lock=threading.Lock())
-def _stubs(tools: tuple[tuple[str, ListedTool], ...], has_quoted: bool) -> Stubs:
-    definitions = Definitions(RESERVED | {name for name, _ in tools}, with_descriptions=False)
-    signatures = {name: _Function(Tool.from_wire(tool.entry()), definitions) for name, tool in tools}
+def _stubs(tools: tuple[tuple[str, ListedTool], ...]) -> Stubs:
+    definitions = Definitions(_RESERVED | {name for name, _ in tools}, with_descriptions=False)
+    signatures = {name: Signature(Tool.from_wire(tool.entry()), definitions) for name, tool in tools}
     lines = [line for block in definitions.blocks() for line in block]
-    quoted = []
-    # The names are assigned and not declared, so that a program may give them other values.
-    for number, (name, signature) in enumerate(signatures.items()):
-        lines += ["if TYPE_CHECKING:", f"{INDENT}class _Tool{number}:"]  # there `...` is any default
-        lines.append(INDENT * 2 + signature.stub("__call__", for_check=True))
-        if name == signature.tool.name:
-            lines.append(f"{name} = _Tool{number}()")
-        else:
-            quoted.append(f"{string(signature.tool.name)}: _Tool{number}")
-    if has_quoted:
-        lines.append(f"{QUOTED_TYPE} = TypedDict({string(QUOTED_TYPE)}, {{{', '.join(quoted)}}})")
-        lines += [f"def _quoted() -> {QUOTED_TYPE}: ...", f"{TOOLS} = _quoted()"]
+    lines += ["if TYPE_CHECKING:", f"{INDENT}class {NAMESPACE}:", f"{INDENT * 2}pass"]  # there `...` is any default
+    lines += [f"{INDENT * 2}{signature.stub(name)}" for name, signature in signatures.items()]
+    lines += [f"{name} = {NAMESPACE}.{name}" for name in signatures]
     functions = {
         name: {
             "tool": signature.tool.name,
@@ -163,9 +131,9 @@ def _stubs(tools: tuple[tuple[str, ListedTool], ...], has_quoted: bool) -> Stubs
 
 
 @lru_cache(SIGNATURES_KEPT)
-def _signature(listed: ListedTool) -> str:
+def _signature(name: str, listed: ListedTool) -> str:
     """A function with its types. If those are too long, a comment has the keys of its result instead."""
-    entry, name = listed.entry(), function_name(listed.name)
+    entry = listed.entry()
     tool, output = Tool.from_wire(entry), entry.get("outputSchema")
     signature, text = _declared(name, tool, MAX_DEPTH)
     if len(text) <= MAX_SIGNATURE_LENGTH:
@@ -185,8 +153,8 @@ def _signature(listed: ListedTool) -> str:
 
 
 def _declared(name: str, tool: Tool, max_depth: int) -> tuple[Signature, str]:
-    definitions = Definitions(RESERVED | {name}, with_descriptions=False)
-    signature = _Function(tool, definitions, max_depth=max_depth)
+    definitions = Definitions(_RESERVED | {name}, with_descriptions=False)
+    signature = Signature(tool, definitions, max_depth=max_depth)
     return signature, "\n".join([*(line for block in definitions.blocks() for line in block), signature.stub(name)])
 
 

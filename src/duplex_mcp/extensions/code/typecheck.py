@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from duplex_mcp.extensions.code.functions import QUOTED_TYPE, Functions, Stubs
+from duplex_mcp.extensions.code.functions import NAMESPACE, Functions, Stubs
 
 MAX_FINDINGS = 10
 MAX_SIGNATURES = 3
@@ -19,8 +19,7 @@ MAX_KEYS_LENGTH = 2000
 _FINDING = re.compile(r"^[^:\n]*:(\d+):(\d+): (error|warning)\[([a-z-]+)\] (.*)$", re.MULTILINE)
 _MISMATCH = re.compile(r"[Ee]xpected `(.*)`, found `(.*)`$|with declared type `(.*)` on .*: value of type `(.*)`$")
 _ANNOTATED = re.compile(r"^Object of type `(.*)` is not assignable to `(.*)`$")
-_FUNCTION = re.compile(r"`_Tool(\d+)(?:\.__call__)?`")
-_UNKNOWN_TOOL = re.compile(rf'Unknown key (".*?") for TypedDict `{QUOTED_TYPE}`')
+_FUNCTION = re.compile(rf"`{NAMESPACE}\.(\w+)`")
 # The sandbox has these, though its checker does not know them.
 _RUNS_UNDECLARED = re.compile(
     r"^Name `(map|filter|format|[gs]etattr|hasattr|issubclass|(Import|ModuleNotFound|UnboundLocal|Unicode..code)Error)`"
@@ -55,12 +54,6 @@ def findings_in(report: str, first_line: int, code: str, stubs: Stubs) -> list[F
     return [each for each in found if not _may_be_right(each, lines[each.line - 1], code, stubs)]
 
 
-def _functions_in(message: str, stubs: Stubs) -> dict[str, str]:
-    """The functions that a message speaks of, by the checker's words for them."""
-    names = {str(number): name for number, name in enumerate(stubs.functions)}
-    return {found[0]: names[found[1]] for found in _FUNCTION.finditer(message) if found[1] in names}
-
-
 def _may_be_right(finding: Finding, line: str, code: str, stubs: Stubs) -> bool:
     _, column, rule, message = finding
     before, rest = line[: column - 1], line[column - 1 :]
@@ -76,11 +69,11 @@ def _may_be_right(finding: Finding, line: str, code: str, stubs: Stubs) -> bool:
         if not (found := _MISMATCH.search(message)):
             return " | " in message
         expected, given = filter(None, found.groups())
-        function, argument = next(iter(_functions_in(message, stubs).values()), None), re.match(r"\w*", rest)
+        function, argument = _FUNCTION.search(message), re.match(r"\w*", rest)
         if given == "None":  # many schemas leave out the null that an optional argument or key takes
             if key := re.match(r'Invalid argument to key "(.*?)"', message):
                 return bool(re.search(rf'\b{re.escape(key[1])}"?: NotRequired', stubs.source))
-            if function and argument and argument[0] in stubs.optional[function]:
+            if function and argument and argument[0] in stubs.optional.get(function[1], ()):
                 return True
         if not function and " | " in given:  # as for `len`, whose `Sized` is no kind of JSON value
             return True
@@ -151,29 +144,21 @@ def explain(findings: list[Finding], code: str, stubs: Stubs, functions: Functio
     lines, parts, concerned = code.split("\n"), ["The program was not run, since it has mistakes:"], list[str]()
     for number, _, rule, message in findings[:MAX_FINDINGS]:
         line, advice = lines[number - 1][:MAX_LINE_LENGTH], [_ADVICE.get(rule, "")]
-        for words, function in _functions_in(message, stubs).items():
-            message = message.replace(f"bound method {words}", f"function {words}").replace(words, f"`{function}`")
-            concerned.append(stubs.functions[function]["tool"])
+        concerned += filter(None, map(functions.tool_named, _FUNCTION.findall(message)))
         for tool, function in functions.renamed_in(line).items():
             advice.append(f"The tool {tool!r} is the function `{function}`.")
             concerned.append(tool)
-        if name := _UNKNOWN_TOOL.match(message):
-            message = f"There is no tool {name[1]}"
-        if name := name or (re.search("`(.*?)`", message) if rule == "unresolved-reference" else None):
-            if (unknown := name[1].strip('"')) in left_out:
+        if rule == "unresolved-reference" and (name := re.search("`(.*?)`", message)):
+            if functions.tool_named(name[1]) in left_out:
                 advice.append("A program cannot call this tool: call other tools by their own names.")
-            elif rule == "unresolved-reference" and unknown in _MODULES:
-                advice.append(f"Write `import {unknown}` first.")
-            elif similar := functions.similar_to(unknown[:100], left_out):
+            elif name[1] in _MODULES:
+                advice.append(f"Write `import {name[1]}` first.")
+            elif similar := functions.similar_to(name[1][:100], left_out):
                 advice.append(f"Tools with similar names: {', '.join(similar)}.")
-        elif message.startswith(f"Object of type `{QUOTED_TYPE}`"):
-            advice.append("Call a tool as in `await tools['its-name']()`.")
         elif "`return` statement outside" in message:
             advice.append("End with an expression: its value is the result.")
         elif "CoroutineType" in message and rule != "unused-awaitable":
             advice.append(_ADVICE["unused-awaitable"])
-        elif "Expected `Never`" in message:
-            advice.append("The signature below spells this argument in another way.")
         elif (name := re.match(r"Object of type `(\w+).*` has no attribute `(\w+)`", message)) and (
             name[1] in stubs.typed_dicts
         ):
@@ -181,7 +166,7 @@ def explain(findings: list[Finding], code: str, stubs: Stubs, functions: Functio
         elif rule == "invalid-key" and (name := re.search("TypedDict `(.*?)`", message)):
             keys = ", ".join(stubs.typed_dicts.get(name[1], ()))
             advice.append(keys and f"Its keys are: {keys[:MAX_KEYS_LENGTH]}.")
-        text = message[: 2 * MAX_LINE_LENGTH]
+        text = message.replace(f"{NAMESPACE}.", "")[: 2 * MAX_LINE_LENGTH]
         parts += [" ".join([f"line {number}: {text}.", *filter(None, advice)]), f"    {line.strip()}"]
     if len(findings) > MAX_FINDINGS:
         parts.append(f"There are {len(findings) - MAX_FINDINGS} more.")

@@ -14,7 +14,6 @@ from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any
 
-from duplex_mcp.extensions.code.names import TOOLS
 from duplex_mcp.limits import Limits
 from duplex_mcp.protocol.jsonrpc import JSONObject
 from duplex_mcp.protocol.values import write_for_validation
@@ -78,7 +77,7 @@ next = __make_next()
 
 def prelude(functions: Iterable[str], code: str, limits: Limits) -> str:
     """What runs before a program, and defines its functions."""
-    lines = [f"{TOOLS} = {{}}", *(f"{name} = __tool({name!r})" for name in functions)]
+    lines = [f"{name} = __tool({name!r})" for name in functions]
     lines += [_NEXT] if "next" in code else []
     # In a comprehension at the top level, as in `[id for id in ids]`, the sandbox takes a variable that is named like a
     # builtin for that builtin, unless the name is also a global.
