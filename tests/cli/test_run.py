@@ -75,6 +75,39 @@ async def test_a_signal_drains_and_exits_quietly(how, workers, request):
     assert (process.returncode, log) == (0, "")
 
 
+STOPPED_AT_START = """
+import asyncio, contextlib, signal
+from duplex_mcp import Server
+from duplex_mcp.litestar import MCPPlugin
+from litestar import Litestar
+
+@contextlib.asynccontextmanager
+async def database(app):
+    try:
+        yield
+    finally:
+        print("database closed")
+
+@contextlib.asynccontextmanager
+async def lifespan(server):
+    try:
+        signal.raise_signal(signal.SIGTERM)
+        await asyncio.Event().wait()
+        yield
+    finally:
+        await asyncio.sleep(0.01)
+        print("server stopped")
+
+app = Litestar(lifespan=[database], plugins=[MCPPlugin(Server("s", lifespan=lifespan))])
+"""
+
+
+def test_a_signal_during_the_start_undoes_it_in_order_and_quietly(tmp_path):
+    (file := tmp_path / "slow.py").write_text(STOPPED_AT_START)
+    done = cli("run", file, "--port", "0")
+    assert (done.returncode, done.stdout, done.stderr) == (0, "server stopped\ndatabase closed\n", "")
+
+
 async def test_a_second_interrupt_does_not_wait():
     with running(WORKSHOP) as process:
         async with Client(process.url) as client:

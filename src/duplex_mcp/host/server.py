@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import (
     AbstractContextManager,
@@ -23,7 +24,7 @@ import click
 import uvicorn
 from litestar import Litestar
 from litestar.types import ASGIApp
-from uvicorn.lifespan.on import LifespanOn
+from uvicorn.lifespan.on import LifespanOn, LifespanSendMessage
 
 from duplex_mcp.host.applications import Application
 from duplex_mcp.host.connections import LimitedHTTPProtocol
@@ -43,6 +44,34 @@ logger = logging.getLogger("duplex_mcp")
 METRICS_TOKEN = "DUPLEX_MCP_METRICS_TOKEN"
 IDLE_CONNECTION_SECONDS = 75  # clients and proxies close theirs sooner, so we never close one as a POST arrives
 LAST_REQUESTS_SECONDS = 3  # the least that the application's own routes get, after the MCP calls have drained
+
+
+class _Lifespan(LifespanOn):
+    """uvicorn's lifespan, whose start can be cancelled.
+
+    uvicorn would leave its task behind. The closing event loop would then cancel that, along with every other task and
+    in no order, and the application would report this as its failure, with a traceback.
+    """
+
+    _task: asyncio.Task[Any] | None = None
+
+    async def main(self) -> None:
+        self._task = asyncio.current_task()
+        await super().main()
+
+    async def startup(self) -> None:
+        try:
+            await super().startup()
+        except asyncio.CancelledError:
+            if self._task and not self.startup_event.is_set():
+                self._task.cancel()
+                await self.startup_event.wait()
+            await self.shutdown()  # it may have started all the same
+            raise
+
+    async def send(self, message: LifespanSendMessage) -> None:
+        if not isinstance(sys.exception(), asyncio.CancelledError) or not (self._task and self._task.cancelling()):
+            await super().send(message)
 
 
 class HTTPServer(uvicorn.Server):
@@ -78,7 +107,7 @@ class HTTPServer(uvicorn.Server):
         )
         # The lifespan is run here, not by uvicorn, which would skip its end after a second Ctrl+C.
         super().__init__(configure(lifespan="off", http=self._new_protocol))
-        self._lifespan = LifespanOn(configure(lifespan="auto"))
+        self._lifespan = _Lifespan(configure(lifespan="auto"))
         self._servers = servers
         self._limits = limits
         self._drain_delay = drain_delay

@@ -164,9 +164,9 @@ class Service:
     @asynccontextmanager
     async def lifespan(self, app: object) -> AsyncIterator[None]:
         self._closed = False
-        if not started_for_tools.get():
-            await self._start(has_lifespan=True)
         try:
+            if not started_for_tools.get():
+                await self._start(has_lifespan=True)  # if this is cancelled, its task must be stopped too
             yield
         finally:
             await self.close()
