@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+import re
 import subprocess
 import sys
 import tomllib
@@ -17,6 +18,7 @@ from duplex_mcp.client import read_config
 SECRET = "hunter2-of-ours"
 SERVER = """
 import os
+import re
 from pathlib import Path
 from duplex_mcp import Server
 server = Server("My Notes")
@@ -147,6 +149,56 @@ def test_only_additions_are_made(host, text, newline):
     assert all(character in remaining for character in text.replace("null", ""))
     assert text.count("\r\n") != text.count("\n") or "\r" not in text or after.count("\r\n") == after.count("\n")
     assert read_config(path).servers["notes"].env == {"KEY": SECRET}
+
+
+@pytest.mark.parametrize("text", [each for each in JSON_FILES if "\n" in each and "\r" not in each] + ["// one\n"])
+def test_lines_that_end_in_cr_give_the_same_result(text):
+    results = []
+    for newline in ("\n", "\r", "\r\n"):
+        path = write(".vscode/mcp.json", text.replace("\n", newline))
+        install("vscode")
+        results.append(path.read_bytes().decode().split(newline))
+        assert "notes" in read_config(path).servers
+    assert results[0] == results[1] == results[2]
+
+
+def test_a_cr_ends_a_comment_among_other_line_ends():
+    path = write(".mcp.json", '{"mcpServers": { // ours\r"a": {"command": "a"} // last\r}}\n')
+    install("claude-code")
+    assert list(read_config(path).servers) == ["a", "notes"]
+
+
+@pytest.mark.parametrize(
+    ("host", "text", "kept"),
+    [
+        (
+            "cursor",
+            '{"mcpServers": {"notes": {\n  "command": "x",\n  "args": [ // one\n    "//no", /* two */\n  ],\n'
+            '  "env" /* three */ : {\n    // four\n    "A": "/*no*/"\n  }\n}}}',
+            ['  // one\n  /* two */\n  "args": ["-P"', "  /* three */\n  // four\n"],
+        ),
+        ("cursor", '{"mcpServers": {"notes": {"args": [/* one */], "command": "x"}}}', ["/* one */"]),
+        (
+            "codex",
+            '[mcp_servers.notes]\ncommand = "x"\nargs = [ # one "\n  "#no", \'#no\', # two\n] # three\n'
+            'tools = [\n  """\n#no"""", # four\n]\n',
+            ['# one "\n# two\nargs = ["-P"', "] # three\n# four\n"],
+        ),
+    ],
+)
+def test_comments_inside_a_replaced_or_removed_value_are_kept(host, text, kept):
+    path = write(HOSTS[host][0], text)
+    install(host, "--replace")
+    after = path.read_text()
+    assert all(each in after for each in kept) and not re.search(r"[/*#]no\b", after), after
+    assert read_config(path).servers["notes"].command == sys.executable
+
+
+def test_a_file_with_a_hard_link_is_left_alone():
+    Path("twin.json").hardlink_to(path := write(".mcp.json", "{}"))
+    assert "has a hard link" in install("claude-code", status=1)
+    assert "Would add" in install("claude-code", "--dry-run")
+    assert path.samefile("twin.json") and path.read_text() == "{}"
 
 
 def test_the_layout_follows_the_files(project):

@@ -210,6 +210,7 @@ def _install(
         if dry_run:
             print_text("\n".join([f"Would {'add' if old is None else 'change'} {name} in {path}:", *lines]))
             return
+        file.check_replaceable()
         copy = file.keep_copy(folder / "replaced") if loses else None
         file.write(content, is_private=not is_shared)
     heading = f"Added {name} to {path}:" if old is None else f"Changed {name} in {path}:"

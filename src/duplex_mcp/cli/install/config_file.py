@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+import re
 import shutil
 import stat
 import subprocess
@@ -31,8 +32,11 @@ class ConfigFile:
         self._content = self._read()
         self._mark = next((mark for mark in _MARKS if (self._content or b"").startswith(mark)), b"")
         self._encoding = _MARKS.get(self._mark) or json.detect_encoding(self._content or b"")
+        endings = set(re.findall(r"\r\n?|\n", self._text))
+        self._newline = endings.pop() if len(endings) == 1 else "\n"
         if not self._is_toml and is_blank_json(self._text):
-            self._text += "{}\n" if self._text.endswith("\n") or not self._text else "\n{}\n"
+            is_at_line_start = self._text.endswith(self._newline) or not self._text
+            self._text += ("{}\n" if is_at_line_start else "\n{}\n").replace("\n", self._newline)
         self.document = parse_document(self._text, path)
         if not isinstance(self.document, Mapping) or not isinstance(self.document.get(section), Mapping | None):
             raise ConfigError(f"{path} must hold an object, and any `{section}` in it must be one too")
@@ -48,13 +52,11 @@ class ConfigFile:
 
     def changed(self, changes: Sequence[tuple[Keys, object]]) -> bytes:
         """The new content. It is parsed again, so that a layout that the editor does not know can do no harm."""
-        text, expected = self._text, self.document
-        is_crlf = 0 < text.count("\r\n") == text.count("\n")
-        text = text.replace("\r\n", "\n") if is_crlf else text
+        text, expected = self._text.replace(self._newline, "\n"), self.document
         for keys, value in changes:
             text = (edit_toml if self._is_toml else edit_json)(text, keys, value)
             expected = with_value(expected, keys, value)
-        text = text.replace("\n", "\r\n") if is_crlf else text
+        text = text.replace("\n", self._newline)
         try:
             if parse_document(text, self.path) == expected:
                 return self._mark + text.encode(self._encoding)
@@ -62,9 +64,16 @@ class ConfigFile:
             pass
         raise ConfigError(f"{self.path} cannot be changed without harm to the rest of it. Add the entry by hand.")
 
-    def write(self, content: bytes, *, is_private: bool) -> None:
+    def check_replaceable(self) -> None:
         if self._content is not None and not os.access(self.path, os.W_OK):
             raise ConfigError(f"{self.path} is read-only")
+        if self._content is not None and self.path.stat().st_nlink > 1:  # only a write in place would reach them all
+            raise ConfigError(
+                f"{self.path} has a hard link, which would keep the old content, so nothing was written. "
+                "Make it a symbolic link, or add by hand what --dry-run shows."
+            )
+
+    def write(self, content: bytes, *, is_private: bool) -> None:
         if self._read() != self._content:
             raise ConfigError(f"Another program has just changed {self.path}, so nothing was written. Try again.")
         replace_file(self.path, content, new_mode=0o600 if is_private else 0o666)

@@ -1,6 +1,7 @@
 """Changing one value in the text of a JSON or TOML document, and nothing else. The JSON may have comments.
 
 Each function takes a valid document, the keys that lead to a value, and the new value. None removes the old one.
+Comments from inside the old value go above its key.
 """
 
 import json
@@ -25,7 +26,7 @@ def with_value(data: Any, keys: Keys, value: object) -> Any:
 
 # JSON
 
-_TOKEN = re.compile(r'//[^\n]*|/\*.*?\*/|(?P<data>"[^"\\]*(?:\\.[^"\\]*)*"|[{}\[\],:]|[^\s{}\[\],:"/]+)', re.DOTALL)
+_TOKEN = re.compile(r'//[^\r\n]*|/\*.*?\*/|(?P<data>"[^"\\]*(?:\\.[^"\\]*)*"|[{}\[\],:]|[^\s{}\[\],:"/]+)', re.DOTALL)
 
 
 class _Member(NamedTuple):
@@ -72,13 +73,14 @@ def edit_json(text: str, keys: Keys, value: object) -> str:
         opening, keys = member.value_start, keys[1:]
     if member and value is None:
         return _without(text, members, member)
-    is_one_line = bool(members) and "\n" not in text[opening:closing]
+    is_one_line = bool(members) and not re.search(r"[\r\n]", text[opening:closing])
     indent = _indent_at(text, opening) + step
     if members and "\n" in text[opening : members[-1].start]:
         indent = _indent_at(text, members[-1].start)
     written = _json(with_value(None, keys[1:], value), None if is_one_line else indent, step)
     if member:
-        return text[: member.value_start] + written + text[member.end :]
+        comments = _comments(_TOKEN, text, member.value_start, member.end, _indent_at(text, member.start))
+        return text[: member.start] + comments + text[member.start : member.value_start] + written + text[member.end :]
     before = text[:closing].rstrip()  # the new member goes after any comments
     space = text[len(before) : closing]
     if not (is_one_line or "\n" in space):
@@ -97,7 +99,13 @@ def _without(text: str, members: list[_Member], member: _Member) -> str:
     if comma is not None:
         text = text[:comma] + text[comma + 1 :]
         start, end = (start - 1, end - 1) if comma < start else (start, end)
-    return _cut(text, start, end)
+    comments = _comments(_TOKEN, text, start, end, _indent_at(text, start))
+    return _cut(text[:start] + comments + text[start:], start + len(comments), end + len(comments))
+
+
+def _comments(tokens: re.Pattern[str], text: str, start: int, end: int, indent: str) -> str:
+    """Those in this part of the text, each followed by a new line with this indent."""
+    return "".join(f"{token[0]}\n{indent}" for token in tokens.finditer(text, start, end) if not token["data"])
 
 
 def _cut(text: str, start: int, end: int) -> str:
@@ -128,6 +136,9 @@ def _json(value: object, indent: str | None, step: str) -> str:
 _NAME = r"""(?:[\w-]+|"(?:[^"\\]|\\.)*"|'[^']*')"""
 _STATEMENT = re.compile(
     rf"^[ \t]*(?P<header>\[\[?[ \t]*)?(?P<key>{_NAME}(?:[ \t]*\.[ \t]*{_NAME})*)[ \t]*=?[ \t]*", re.M
+)
+_STRING_OR_COMMENT = re.compile(
+    r'#[^\r\n]*|(?P<data>"""(?:[^\\]|\\.)*?"{3,5}|"(?:[^"\\]|\\.)*"|' r"'''.*?'{3,5}|'[^']*')", re.DOTALL
 )
 _POSSIBLE_END = re.compile(r"(?<![ \t])[ \t]*(?:#|\r?\n|\Z)")
 
@@ -169,10 +180,11 @@ def edit_toml(text: str, keys: Keys, value: object) -> str:
     for each in statements:
         if each.value_start and _leads_to(each.keys, keys) and (value is not None or each.keys != keys):
             old = tomllib.loads(f"old = {text[each.value_start : each.end]}")["old"]
-            return text[: each.value_start] + _toml(with_value(old, keys[len(each.keys) :], value)) + text[each.end :]
+            statement = text[each.start : each.value_start] + _toml(with_value(old, keys[len(each.keys) :], value))
+            return text[: each.start] + _comments_in(text, each) + statement + text[each.end :]
     if inside := [each for each in statements if _leads_to(keys, each.keys)]:
         for each in reversed(inside):
-            text = _cut(text, each.start, each.end)
+            text = text[: each.start] + _comments_in(text, each) + _cut(text, each.start, each.end)[each.start :]
         return text if value is None else edit_toml(text, keys, value)
     if len(keys) == 2 and isinstance(value, dict):
         lines = [f"[{_key(keys)}]", *(f"{_key((name,))} = {_toml(each)}" for name, each in value.items())]
@@ -184,6 +196,10 @@ def edit_toml(text: str, keys: Keys, value: object) -> str:
                 place = found if (found := text.find("\n", each.end)) >= 0 else len(text)
                 return f"{text[:place]}\n{_key(keys[len(each.table) :])} = {_toml(value)}{text[place:]}"
     return text
+
+
+def _comments_in(text: str, statement: _Statement) -> str:
+    return _comments(_STRING_OR_COMMENT, text, statement.start, statement.end, "")
 
 
 def _leads_to(start: Keys, keys: Keys) -> bool:

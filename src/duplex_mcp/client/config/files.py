@@ -61,6 +61,7 @@ def parse_document(text: str, path: Path, repeats: list[Repeat] | None = None) -
         # Decimals keep a version such as 1.10 as it was typed.
         if path.suffix.lower() == ".toml":
             return tomllib.loads(text, parse_float=Decimal)
+        text = re.sub(r"\r(?!\n)", "\n", text)  # for a host a lone CR ends a comment, and for this parser it does not
         return (rapidjson.Decoder if repeats is None else Decoder)(
             parse_mode=rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS, number_mode=rapidjson.NM_DECIMAL
         )(_SURROGATE.sub(lambda found: found["whole"] or r"\ufffd", text))
