@@ -13,12 +13,13 @@ import click
 import psutil
 import pytest
 from playwright.async_api import expect
-from pydantic import BaseModel, SecretStr
+from pydantic import BaseModel, SecretStr, create_model
 
-from duplex_mcp import Client, Context, Server, traffic
+from duplex_mcp import Client, Context, MCPError, Server, traffic
 from duplex_mcp.cli.input import GivenAnswers, UnansweredError
 from duplex_mcp.gateway import Proxy
 from duplex_mcp.host.trace import Tracer
+from duplex_mcp.server.server import state_of
 from tests.cli.running import DEPLOY, cli, cli_here, read_until
 from tests.support import needs
 from tests.support.browser import launch_chromium
@@ -237,6 +238,42 @@ def test_a_prompt_s_secret_is_in_neither_the_trace_nor_the_log(tmp_path, log_for
     assert "RuntimeError: It was ***" in printed and "hunter2" not in printed
 
 
+async def test_the_secret_arguments_of_every_kind_of_function_are_masked(monkeypatch):
+    server, inner, lines = Server("shop"), Server("inner"), []
+
+    @inner.tool
+    def enter(a: SecretStr) -> None: ...
+
+    @inner.resource("vault://{city}/x{b}{?c}")
+    def vault(city: str, b: SecretStr, c: SecretStr | None = None) -> str:
+        return f"It was {b.get_secret_value()}"
+
+    @server.resource("door://{token}")
+    def door(token: int) -> str: ...
+
+    def greet(d: SecretStr) -> str:
+        return "Hello"
+
+    server.include(inner, tools={"enter": {"arguments": {"a": {"name": "renamed"}}}})
+    async with serving(server) as base, Client(f"{base}/mcp") as client:
+        monkeypatch.setattr(traffic, "observer", Tracer(lines.append, [state_of(server).catalog]))
+        await client.read_resource("vault://Oslo/xhunter%2F1?c=zq")
+        with pytest.raises(MCPError, match="hunter2"):
+            await client.read_resource("door://hunter2")
+        await client.call_tool("enter", {"renamed": "hunter3"})
+        server.prompt(greet)
+        await client.get_prompt("greet", {"d": "hunter4"})
+    printed = "".join(lines)
+    assert "vault://Oslo/x***?c=***" in printed and "hunter" not in printed
+
+
+def test_a_listed_template_tells_where_a_uri_has_a_secret(traced):
+    templates = ["{", "a://{token:x}", "a://{}", "db://{user}/{password}"]
+    show({"resourceTemplates": [{"uriTemplate": each} for each in templates]})
+    show({"uri": "db://ann/hunter2", "text": "\ud800"})
+    assert templates[-1] in traced[0] and '"db://ann/***"' in traced[1]
+
+
 class Amount(BaseModel):
     value: int
 
@@ -266,9 +303,7 @@ def asking():
         ("--answer value=1", "as it needs --yes"),
         ("--yes", "as it needs --answer value=..."),
         ("--answer value=many", "The answer value must be an integer"),
-        ("--answer value=1 --answer expres=y --yes", "Did you mean 'express'?"),
-        ("--answer value=1 --answer exp=y --yes", "Did you mean 'express'?"),
-        ("--answer value=1 --answer EXPRESS=y --yes", "Did you mean 'express'?"),
+        ("--answer value=1 --answer expres=y --yes", "no field 'expres', and no answer for value, express"),
         ("--answer value", "Answers are written name=value"),
     ],
 )
@@ -282,12 +317,34 @@ async def test_answers_on_the_command_line(asking, words, expected, monkeypatch)
         assert json.loads(done.stdout)["structuredContent"]["result"] == expected
 
 
-async def test_a_default_in_place_of_an_answer_under_another_name_is_no_success(asking):
-    async with serving(asking) as base:
-        words = ("--answer", "value=1", "--answer", "fast=y", "--yes")
-        done = await asyncio.to_thread(cli_here, "call", f"{base}/mcp", "order", *words)
-    assert (done.returncode, json.loads(done.stdout)) == (1, [1, {"value": 0, "express": False}])
-    assert "no answer for value, express, and no question had a field fast" in done.stderr
+@pytest.mark.parametrize("revision", ["2025-11-25", "2026-07-28"])
+async def test_no_default_is_sent_in_place_of_an_answer_that_may_be_meant_for_it(revision, monkeypatch):
+    monkeypatch.setattr(os, "isatty", lambda _: False)
+    server, received = Server("asker"), []
+
+    @server.tool
+    async def order(ctx: Context) -> None:
+        for form in (Extras, Extras, create_model("Sure", sure=bool)):
+            if (answer := await ctx.elicit("And?", form)).action != "accept":
+                return
+            received.extend(answer.content.model_dump().values())
+
+    cases = {
+        "fast=y": ([], "no field 'fast', and no answer for value, express"),
+        "value=1 value=2 sure=y": ([], "If sure is for a later question, add --default express"),
+        "value=1 value=2 sure=y --default=express": ([1, False, 2, False, True], ""),
+        "sure=y --default=express --default=value": ([0, False, 0, False, True], ""),
+        "value=1 value=2 express=y express=n sure=y": ([1, True, 2, False, True], ""),
+        "value=1 express=y value=2": ([1, True, 2, False], "needs --answer sure=..."),
+        "value=1 value=2 express=y": ([1, True], "went to an earlier question"),
+    }
+    async with serving(server) as base:
+        for words, (values, problem) in cases.items():
+            received.clear()
+            options = [each if each.startswith("--") else f"--answer={each}" for each in words.split()]
+            command = ("call", f"{base}/mcp", "order", "--yes", "--revision", revision, *options)
+            done = await asyncio.to_thread(cli_here, *command)
+            assert (received, done.returncode) == (values, bool(problem)) and problem in done.stderr
 
 
 def test_an_answer_that_could_mean_two_things_is_refused():

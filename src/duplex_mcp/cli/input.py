@@ -172,36 +172,29 @@ class UnansweredError(Exception):
 class GivenAnswers:
     """The answers on the command line. Each is used once: a name that is repeated answers its questions in turn."""
 
-    def __init__(self, words: Sequence[str], *, accepts: bool) -> None:
+    def __init__(self, words: Sequence[str], *, accepts: bool, defaulted: Sequence[str] = ()) -> None:
         self.accepts = accepts
         """Whether to accept a question for which no answer is needed."""
-        self.is_scripted = bool(words) or accepts
+        self.is_scripted = bool(words or defaulted) or accepts
+        self.defaulted = defaulted
+        """The fields that are meant to take their defaults where they have no answer."""
         self._texts = _by_name(words, "Answers")
-        self._asked: set[str] = set()
-        self._left_out: list[str] = []
+        self._names: list[str | None] = [word.partition("=")[0] for word in words]  # None once it is used
+        self._last_used: dict[str, int] = {}
+        self._spare: set[str] = set()
+        """The names whose last answer went to a field that could have done without."""
 
     def unused(self) -> list[str]:
         return [name for name, texts in self._texts.items() if texts]
 
-    def note_accepted(self, fields: JSONObject, answers: JSONObject) -> None:
-        self._left_out += [name for name in fields if name not in answers]
-
-    def mismatch(self) -> str | None:
-        """Until the request ends, an answer under a wrong name may be one for a later question."""
-        if self._left_out and (strays := [name for name in self._texts if name not in self._asked]):
-            return (
-                f"The request has run with no answer for {', '.join(dict.fromkeys(self._left_out))}, "
-                f"and no question had a field {' or '.join(strays)}"
-            )
-        return None
-
     def take(self, fields: JSONObject) -> JSONObject:
         """The values for those of a form's fields that have an answer."""
         values = {}
-        self._asked.update(fields)
         for name, field in fields.items():
             if self._texts.get(name):
                 text = self._texts[name].pop(0)
+                self._last_used[name] = place = self._names.index(name)
+                self._names[place] = None
                 try:
                     text.encode()
                     values[name] = _read(text, field, _choices(field))
@@ -213,19 +206,24 @@ class GivenAnswers:
                         f"The answer {name} takes several choices with commas, as in {name}={text},... "
                         "If the next one is for a later question, end this one with a comma."
                     )
-        unanswered = {name: field.get("title") or name for name, field in fields.items() if name not in values}
-        for name in self.unused():  # or the field's default would take the place of a misspelt answer
-            if name not in fields and (close := _field_like(name, unanswered)):
-                raise UnansweredError(f"The question has no field {name!r}. Did you mean {close!r}?")
         return values
 
-
-def _field_like(name: str, titles: dict[str, str]) -> str | None:
-    """The field whose name or title this is nearly, or is short for."""
-    spellings = {spelling.casefold(): field for field, title in titles.items() for spelling in (title, field)}
-    close = difflib.get_close_matches(name.casefold(), spellings, 1, 0.8)
-    close += [field.casefold() for field in titles if len(name) > 2 and field.casefold().startswith(name.casefold())]
-    return spellings[close[0]] if close else None
+    def check_left_out(self, fields: JSONObject, answers: JSONObject, needed: Sequence[str]) -> None:
+        """An answer under another name may be for a later question, or for a field that would now take its default."""
+        left_out = [name for name in fields if name not in answers and name not in self.defaulted]
+        if left_out and (strays := [name for name in self.unused() if name not in fields]):
+            raise UnansweredError(
+                f"The question was cancelled, as it has no field {strays[0]!r}, and no answer for "
+                f"{', '.join(left_out)}. If {strays[0]} is for a later question, add "
+                f"{' '.join(f'--default {name}' for name in left_out)}"
+            )
+        start = min((self._last_used[name] for name in answers), default=len(self._names))
+        if late := [name for name in left_out if name in self._spare and self._last_used[name] > start]:
+            raise UnansweredError(
+                f"The question was cancelled, as the answer {late[0]} stands among its answers, but went to an earlier "
+                f"question. Give {late[0]} for each question, in their order."
+            )
+        self._spare = self._spare.union(answers).difference(needed)
 
 
 async def put_to_user(
@@ -238,14 +236,15 @@ async def put_to_user(
         schema = request.requested_schema.to_wire()
         answers = given.take(fields := schema["properties"])
         defaults = {name: field["default"] for name, field in fields.items() if field.get("default") is not None}
-        missing = [name for name in schema.get("required", ()) if name not in defaults | answers]
-        if (answers or given.accepts) and not missing:
+        needed = [name for name in schema.get("required", ()) if name not in defaults]
+        missing = [name for name in needed if name not in answers]
+        if (answers or given.accepts or fields.keys() & given.defaulted) and not missing:
+            given.check_left_out(fields, answers, needed)
             terminal.say((f"Answered from the command line{': ' if answers else '.'}{', '.join(answers)}", "dim"))
-            given.note_accepted(fields, answers)
             return ElicitResult(action="accept", content=defaults | answers)
         if given.is_scripted and not terminal.can_ask:
-            needed = " ".join(f"--answer {name}=..." for name in missing) or "--yes, or an answer to one of its fields"
-            raise UnansweredError(f"The question was cancelled, as it needs {needed}")
+            lacks = " ".join(f"--answer {name}=..." for name in missing) or "--yes, or an answer to one of its fields"
+            raise UnansweredError(f"The question was cancelled, as it needs {lacks}")
     if not terminal.can_ask:
         terminal.say(("Declined, as there is no terminal to ask on.", "yellow"))
         return ElicitResult(action="decline")

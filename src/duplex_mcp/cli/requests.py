@@ -57,6 +57,9 @@ _OPTIONS = [
     click.option(
         "--answer", "answers", multiple=True, metavar="NAME=VALUE", help="For a question's field. Repeatable."
     ),
+    click.option(
+        "--default", "defaulted", multiple=True, metavar="NAME", help="A field to leave at its default. Repeatable."
+    ),
     click.option("--yes", is_flag=True, help="Accept each question that needs no answer, such as a confirmation."),
 ]
 
@@ -97,7 +100,15 @@ class Display:
     """The progress, logs and questions of one request, on standard error."""
 
     def __init__(
-        self, target: Target, label: str, *, log_level: str, roots: Sequence[Path], answers: Sequence[str], yes: bool
+        self,
+        target: Target,
+        label: str,
+        *,
+        log_level: str,
+        roots: Sequence[Path],
+        answers: Sequence[str],
+        defaulted: Sequence[str],
+        yes: bool,
     ) -> None:
         self.bar = _Bar(target.terminal)
         self._server = "The server"
@@ -108,7 +119,7 @@ class Display:
         self._asking = asyncio.Lock()
         self._log_level = LoggingLevel(log_level)
         self._roots = roots
-        self._answers = GivenAnswers(answers, accepts=yes)
+        self._answers = GivenAnswers(answers, accepts=yes, defaulted=defaulted)
         self._unanswered: UnansweredError | None = None
 
     @asynccontextmanager
@@ -132,11 +143,6 @@ class Display:
                     raise failure(str(self._unanswered))
         if unused := self._answers.unused():
             self._terminal.say((f"No question asked for {', '.join(unused)}.", "yellow"))
-
-    def check_answers(self) -> None:
-        """Call it after the result is printed, since the server's work has been done."""
-        if problem := self._answers.mismatch():
-            raise failure(problem)
 
     def progress(self, report: ProgressNotificationParams) -> None:
         amount = f"{report.progress:.12g}/{report.total:.12g}" if report.total else f"{report.progress:.12g}"
@@ -254,7 +260,6 @@ async def call(target: Target, tool: str, words: tuple[str, ...], as_json: bool,
             target.terminal.say(("The result also has structured content, which --json includes.", "dim"))
     if result.is_error:
         raise click.exceptions.Exit(1)
-    display.check_answers()
 
 
 def _is_shown(structured: object, blocks: list[JSONObject]) -> bool:
@@ -291,7 +296,6 @@ async def read(target: Target, uri: str, as_json: bool, output: Path | None, **o
         print_json(result.to_wire())
     else:
         print_blocks(blocks)
-    display.check_answers()
 
 
 def _save(blocks: Sequence[JSONObject], path: Path) -> None:
@@ -328,7 +332,6 @@ async def prompt(target: Target, name: str, words: tuple[str, ...], as_json: boo
         messages = result.to_wire()["messages"]
         print_exact("".join(f"{message['role']}: {block_as_text(message['content'])}\n" for message in messages))
         check_nothing_is_missing([message["content"] for message in messages])
-    display.check_answers()
 
 
 def _schema_of(prompt: Prompt) -> JSONObject:

@@ -143,15 +143,8 @@ def prepare(servers: "Collection[Server]", backend: str | None, logs: LogOptions
     logs.apply()
     if logs.trace:
         from duplex_mcp.host.trace import start_tracing
-        from duplex_mcp.server.features.decorated import Prompt
 
-        tracer = start_tracing()
-        for server in servers:
-            for tool in state_of(server).catalog.functions("tool"):
-                tracer.note_schema(tool.entry)
-            for prompt in state_of(server).catalog.functions("prompt"):  # its entry has no schema
-                if isinstance(prompt.original, Prompt):
-                    tracer.note_schema({"inputSchema": prompt.original.schema})
+        start_tracing(catalogs=[state_of(server).catalog for server in servers])
     for server in servers if backend else ():
         try:
             state_of(server).use_backend(backend)

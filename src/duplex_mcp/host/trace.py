@@ -2,9 +2,11 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from datetime import datetime
 from decimal import Decimal
+from typing import TYPE_CHECKING
 
 import click
 
@@ -12,8 +14,12 @@ from duplex_mcp import traffic
 from duplex_mcp.host.logs import is_json, notice
 from duplex_mcp.host.trace_secrets import MAX_SEARCHED, Secrets
 from duplex_mcp.logs import escape_controls
+from duplex_mcp.protocol.errors import MCPError
 from duplex_mcp_types import matrix
 from duplex_mcp_types.method_names import SERVER_DISCOVER
+
+if TYPE_CHECKING:
+    from duplex_mcp.server.features.catalog import Catalog
 
 MAX_STRING = 300
 MAX_BATCH = 100
@@ -29,11 +35,10 @@ _ROUTINE = (
 )
 
 
-def start_tracing(write: Callable[[str], None] | None = None) -> "Tracer":
+def start_tracing(write: Callable[[str], None] | None = None, *, catalogs: "Sequence[Catalog]" = ()) -> None:
     """Print every message of this process from now on: with `write`, or else on standard error."""
-    tracer = traffic.observer = Tracer(write or _write)
+    tracer = traffic.observer = Tracer(write or _write, catalogs)
     tracer.note_settings(os.environ.items())
-    return tracer
 
 
 def _write(line: str) -> None:
@@ -41,8 +46,9 @@ def _write(line: str) -> None:
 
 
 class Tracer:
-    def __init__(self, write: Callable[[str], None]) -> None:
+    def __init__(self, write: Callable[[str], None], catalogs: "Sequence[Catalog]" = ()) -> None:
         self._write = write
+        self._catalogs = catalogs
         self._secrets = Secrets()
 
     def note_settings(self, settings: Iterable[tuple[str, str]]) -> None:
@@ -51,14 +57,26 @@ class Tracer:
     def note_fields(self, names: Iterable[str]) -> None:
         self._secrets.note_fields(names)
 
-    def note_schema(self, entry: object) -> None:
-        """Learn which of a feature's arguments are secret, since a client may use it without listing it."""
-        self._secrets.masked(entry)
+    def _note_functions(self) -> None:
+        """Learn which arguments of this process's own functions are secret, and again whenever those change.
+
+        The messages do not tell: a client need not list a tool, and a prompt or a template is listed with no schema.
+        """
+        for catalog in self._catalogs:
+            if self not in (memo := catalog.memo):
+                with suppress(MCPError):  # a wrong definition, which the server reports
+                    for registry in (each for server in catalog.tree for each in server.decorated.registries.values()):
+                        for function in registry:
+                            self._secrets.masked([{"inputSchema": function.schema}, function.entry])
+                    for tool in catalog.functions("tool"):  # `include` may have renamed its arguments
+                        self._secrets.masked(tool.entry)
+                memo[self] = True
 
     def without_secrets(self, text: str) -> str:
         return self._secrets.text(text)
 
     def message(self, peer: str, data: bytes, *, is_sent: bool) -> None:
+        self._note_functions()
         place = f"{'to' if is_sent else 'from':>4} {escape_controls(peer):.40}"
         start = f"{click.style(f'{datetime.now():%H:%M:%S.%f}'[:-3], dim=True)} "
         start += click.style(place, fg="green" if is_sent else "cyan")

@@ -8,9 +8,12 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
+from urllib.parse import unquote
 
 from duplex_mcp.openapi.masking import MASK, Masker, secret_parts
 from duplex_mcp.protocol.jsonrpc import META_CALL_TOKEN
+from duplex_mcp.protocol.uris import normal_uri
+from duplex_mcp.server.features.uri_template import Template
 
 MAX_REMEMBERED = 500
 MIN_REMEMBERED_LENGTH = 4
@@ -62,6 +65,8 @@ class Secrets:
         """The names of properties that a schema marks as passwords, or as write-only."""
         self._asked: set[str] = set()
         """The fields of forms that ask for a secret. They are masked only in answers, as `value` is a common name."""
+        self._templates: dict[str, Template] = {}
+        """The resource templates that have a secret variable."""
         self._masker: Masker | None = None
 
     def note_settings(self, settings: Iterable[tuple[str, str]]) -> None:
@@ -95,6 +100,7 @@ class Secrets:
     def _without_named(self, value: object, is_secret: bool = False, has_names: bool = True) -> object:
         if isinstance(value, dict):
             self._note_question(value)
+            self._note_template(value)
             # A header or a variable may come as {"name": ..., "value": ...}.
             if "value" in value and any(self._is_secret(str(value.get(key))) for key in ("name", "key")):
                 value = {**value, "value": self._without_named(value["value"], True)}
@@ -120,12 +126,29 @@ class Secrets:
                 with suppress(ValueError):
                     if (inner := self._without_named(parsed := json.loads(value))) != parsed:
                         return json.dumps(inner, ensure_ascii=False)
-            value = value[:MAX_SEARCHED]
+            value = self._without_variables(value[:MAX_SEARCHED])
             for secret in self._found_in(value):
                 value = value.replace(secret, MASK)
                 if not secret.isalpha():  # a word may only be the start of a sentence, as in "token: Field required"
                     self._remember(secret)
         return value
+
+    def _note_template(self, entry: dict[str, object]) -> None:
+        if isinstance(text := entry.get("uriTemplate"), str) and len(self._templates) < MAX_REMEMBERED:
+            with suppress(ValueError):
+                template = Template(text[:MAX_SEARCHED])
+                if any(map(self._is_secret, [*template.path_names, *template.query_names])):
+                    self._templates[text] = template
+
+    def _without_variables(self, uri: str) -> str:
+        """A template's arguments arrive with no names, as parts of a URI. Any other text stays as it is."""
+        for template in () if uri in self._templates else self._templates.values():
+            for name, value in (template.match(normal_uri(_encodable(uri))) or {}).items():
+                parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+                for secret in filter(None, parts) if self._is_secret(name) else ():
+                    self._remember(secret)
+                    uri = uri.replace(secret, MASK) if secret in uri else unquote(uri).replace(secret, MASK)
+        return uri
 
     def _note_question(self, question: dict[str, object]) -> None:
         """A form cannot mark a password, so only its words tell. With one field, the question is about that one."""

@@ -51,6 +51,11 @@ class FunctionFeature(Feature):
         }
         self.entry = {key: to_wire(value) for key, value in entry.items() if value is not None}
 
+    @property
+    def schema(self) -> JSONObject:
+        """The JSON Schema of the function's arguments, which only a tool's entry shows."""
+        return self._function.schema
+
 
 class CustomMethod(FunctionFeature):
     """A function that serves a method of the application's or an extension's own. It is guarded as a tool would be."""
@@ -94,7 +99,7 @@ class Tool(FunctionFeature):
 
 class Prompt(FunctionFeature):
     def __init__(self, name: str, function: Function, options: FeatureOptions) -> None:
-        schema = self.schema = function.schema
+        schema = function.schema
         arguments = [
             PromptArgument(
                 name=name, description=member.get("description"), required=name in schema.get("required", ())
