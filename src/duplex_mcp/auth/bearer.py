@@ -69,8 +69,7 @@ class BearerAuth:
         self._recall: Callable[[str, str], Principal | None] | None
         self._recall = verifier._recall if type(verifier) is JWTVerifier else None
         if type(verifier) is NamedTokens:
-            find = verifier.find
-            self._recall, self.recheck_interval = lambda token, _: find(token), NAMED_RECHECK_INTERVAL
+            self._recall, self.recheck_interval = verifier._recall, NAMED_RECHECK_INTERVAL
         if isinstance(verifier, JWTVerifier | IntrospectionVerifier):
             verifier = partial(verifier, resource=resource)
         self._verify = verifier
@@ -113,6 +112,8 @@ class BearerAuth:
 
     def logins_on(self, server: "ProtectedServer") -> "Logins | None":
         """Called by a Server that is given this. None where the logins are another authorization server's."""
+        if isinstance(self._verify, NamedTokens):
+            self._verify._servers.append(server)
         return None
 
     def with_implied_scopes(self, principal: Principal) -> Principal:

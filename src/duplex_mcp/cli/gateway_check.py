@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import click
 
+from duplex_mcp.auth.named_tokens import default_id
 from duplex_mcp.client import Client
 from duplex_mcp.gateway.config import models
 from duplex_mcp.gateway.config.builder import Gateway, build
@@ -116,7 +117,10 @@ def _entrants(auth: models.Auth | None) -> Iterator[tuple[str, str]]:
     way = "login" if auth.login else "JWT"
     for name, user in auth.users.items():
         groups = f", in {', '.join(user.groups)}" if user.groups else ""
-        yield name, f"by {'token' if user.token else way}{groups}"
+        id = user.id
+        if not id and user.token and len(user.token) >= WEAK_TOKEN_LENGTH:  # a short one could be found from its hash
+            id = default_id(name, user.token)
+        yield name, f"by {'token' if user.token else way}{groups}" + (f"; id {id!r}" if id else "")
     if issued := auth.login or auth.jwt:
         admitted = ["*"] if issued.admit is None and auth.jwt else issued.admit or []
         if "*" in admitted:

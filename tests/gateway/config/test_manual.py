@@ -85,7 +85,8 @@ def test_the_walk_from_nothing_to_a_deployed_gateway(tmp_path, monkeypatch, redi
                 later.append(command)
             elif command.startswith("duplex-mcp"):
                 done = cli_here(*shlex.split(command)[1:])
-                assert (done.returncode, done.stdout) == (0, output), done.stderr
+                shown, output = (re.sub("id '[0-9a-f]{32}'", "id of a random token", x) for x in (done.stdout, output))
+                assert (done.returncode, shown) == (0, output), done.stderr
             else:
                 subprocess.run(command, shell=True, check=True)
 

@@ -96,6 +96,7 @@ MISTAKES = [
     # Users
     ("auth:\n" + DB, "auth: it has no value"),
     ("auth: {}\n" + DB, "auth: nobody could enter"),
+    (JWT % ("", ", users: {ann: {subject: 1, id: a}}") + DB, "'ann' has an id, but no token"),
     (users("ann: {token: ''}"), "The token of 'ann' must be"),
     (users("ann: {token: '${EMPTY}'}"), "auth.users.ann.token: its variable or file is empty"),
     (users("ann: {token: '${UNSET}'}"), "auth.users.ann.token: the environment variable UNSET is not set"),
@@ -329,7 +330,7 @@ mcpServers:
         == inspect.cleandoc("""
         Who may enter:
           ann     by JWT, in data
-          ci      by token
+          ci      by token; id 'e2ea614686fb4c265ae21cf93990e2d3'
           others  by JWT, if their claim `roles` has staff
 
         Who may use what:

@@ -68,6 +68,8 @@ def build(config: GatewayConfig, *, limits: Limits | None = None) -> Gateway:
         secret_keys=settings.secret_keys,
         extensions=[audit, *extensions.values()],
     )
+    if users:
+        users.tokens._servers = [state_of(server)]  # with `login` or `jwt`, they are not the server's verifier
     sources = {key: entry.source.make(key) for key, entry in config.entries.items()}
     for key, entry in config.entries.items():
         try:

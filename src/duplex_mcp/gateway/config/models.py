@@ -72,6 +72,8 @@ class User(Section):
 
     token: str | None = None
     """What the user sends as a bearer token, such as "${ANN_TOKEN}" or "${file:secrets/ann}"."""
+    id: Name | None = None
+    """Whose the `token` is. The same person keeps the id that --check shows, and someone else gets any other."""
     subject: Name | None = None
     """The user's id at the identity provider of `login` or `jwt`."""
     email: Text | None = None

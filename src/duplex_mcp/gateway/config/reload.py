@@ -14,8 +14,8 @@ from duplex_mcp.gateway.config.builder import (
     include_options,
 )
 from duplex_mcp.gateway.config.values import GatewayConfig
-from duplex_mcp.gateway.options import logger
-from duplex_mcp.gateway.proxy import Proxy
+from duplex_mcp.gateway.options import ProxyOptions, logger
+from duplex_mcp.gateway.proxy import Proxy, options_in
 from duplex_mcp.protocol.errors import FORBIDDEN, INVALID_PARAMS, RESOURCE_NOT_FOUND, MCPError
 from duplex_mcp.server import registration
 from duplex_mcp.server.features.base import KINDS
@@ -90,6 +90,7 @@ async def apply_change(gateway: Gateway, old: GatewayConfig, new: GatewayConfig)
     """Go over to a file that `check_change` has passed. Nothing is awaited until all of it is in force."""
     state = state_of(gateway.server)
     catalog, services = state.catalog, state.running_services()
+    upstreams = options_in(catalog)
     _replace_entries(gateway, old, new, services)
     if gateway.users and new.settings.auth:
         gateway.users.replace(new.settings.auth)
@@ -105,6 +106,28 @@ async def apply_change(gateway: Gateway, old: GatewayConfig, new: GatewayConfig)
         catalog.changed(kind)
     services.messenger.receive({"type": RIGHTS_CHANGED})
     await asyncio.gather(*(_stop_if_refused(call, gateway, services) for call in services.calls))
+    if old.settings.auth and new.settings.auth:
+        from duplex_mcp.gateway.config.users import departures
+
+        names = list(departures(old.settings.auth, new.settings.auth))
+        upstreams += [each for each in options_in(catalog) if not any(each is known for known in upstreams)]
+        await asyncio.gather(*(_sign_out(names, each, services) for each in upstreams if each.login and names))
+
+
+async def _sign_out(names: list[list[str]], upstream: ProxyOptions, services: Services) -> None:
+    """Revoke and delete the logins under these names, except those of the owners that are listed for each."""
+    from duplex_mcp.gateway.login.logins import Logins
+    from duplex_mcp.gateway.login.store import LoginStore, subject_of
+
+    for staying in names:
+        try:
+            # The upstream's own Proxy may not have started yet, or may have been removed with the user.
+            store = LoginStore(upstream, services.backend, services.keyring, services.messenger.worker_id)
+            for user in await store.other_holders(*staying):
+                await Logins(upstream, store).withdraw(user, cause="your login was withdrawn")
+        except (MCPError, ValueError) as error:
+            problem = "%r may still be signed in at %r. Use `duplex-mcp logins revoke`: %s"
+            logger.error(problem, subject_of(staying[0]), upstream.name, error)
 
 
 def _replace_entries(gateway: Gateway, old: GatewayConfig, new: GatewayConfig, services: Services) -> None:

@@ -2,18 +2,18 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from duplex_mcp import auth
 from duplex_mcp.auth import BearerAuth, Groups, JWTVerifier, Login, NamedTokens
 from duplex_mcp.auth.groups import EVERYONE
 from duplex_mcp.auth.login.providers import IdentityProvider, verified_email
-from duplex_mcp.auth.named_tokens import ISSUER
+from duplex_mcp.auth.named_tokens import ISSUER, default_id
 from duplex_mcp.client.config import ConfigError
 from duplex_mcp.gateway.config import models
 from duplex_mcp.protocol.principal import Principal
-from duplex_mcp.server.caller import Caller
+from duplex_mcp.server.caller import Caller, owner_of
 
 _PROVIDERS: dict[str, Callable[..., IdentityProvider]] = {
     "openid": auth.OpenID,
@@ -47,7 +47,8 @@ class Users:
             if (first := ids.setdefault(_id_of(name, user, has_provider=issued is not None), name)) != name:
                 raise ConfigError(f"auth.users.{name}: this is the same person as {first!r}")
         try:
-            self.tokens.replace({name: user.token for name, user in settings.users.items() if user.token is not None})
+            tokens = {name: user.token for name, user in settings.users.items() if user.token is not None}
+            self.tokens.replace(tokens, ids={name: user.id for name, user in settings.users.items() if user.id})
             groups = {name: user.groups for name, user in settings.users.items()}
             self.groups.replace(groups, claim=issued.groups_claim if issued else None)
         except ValueError as error:
@@ -70,13 +71,31 @@ class Users:
         """Whether a caller who entered earlier could do so now, apart from the expiry of a token."""
         if caller.principal and caller.principal.issuer == ISSUER:
             token = caller.headers.get("authorization", "").partition(" ")[2].strip()
-            return (now := self.tokens.find(token)) is not None and now.subject == caller.principal.subject
+            return (now := self.tokens.find(token)) is not None and owner_of(now) == owner_of(caller.principal)
         return caller.principal is not None and self.admits(caller.principal)
+
+
+def departures(old: models.Auth, new: models.Auth) -> Iterator[list[str]]:
+    """For each name that a token's holder may have left, the owners under that name who have not.
+
+    A new token with no `id` decides nothing yet, and neither does a new `id` for the token that a user had.
+    """
+    for name, was in old.users.items():
+        now = new.users.get(name)
+        if was.token is None:
+            continue
+        if now is None or now.token is None:
+            ids = [""]  # which no holder has
+        elif now.id and (now.id, now.token) != (was.id, was.token):
+            ids = [now.id, default_id(name, now.token)]
+        else:
+            continue
+        yield [owner_of(Principal(name, issuer=ISSUER, holder_id=id)) for id in ids]
 
 
 def _id_of(name: str, user: models.User, *, has_provider: bool) -> tuple[str, str]:
     """What a user is recognized by."""
-    if len(user.given(without=["groups"])) > 1:
+    if len(user.given(without=["groups", "id"])) > 1:
         raise ConfigError(f"auth.users.{name}: give only one of `token`, `subject` and `email`")
     if user.token is not None:
         if _UNEXPANDED.fullmatch(user.token.strip()):  # anyone could guess it
@@ -93,7 +112,7 @@ class _Admitting(BearerAuth):
     users: Users
 
     async def principal_of(self, token: str) -> Principal | None:
-        if principal := self.users.tokens.find(token):
+        if principal := await self.users.tokens(token):
             return replace(principal, scopes=frozenset(self.scopes))
         principal = await super().principal_of(token)
         return principal if principal and self.users.admits(principal) else None

@@ -173,12 +173,12 @@ class LoginStore:
         shards = [await self.backend.get(self._key("users", shard)) for shard in {each[0] for each in start}]
         return [user for shard in shards for user in json.loads(shard or "{}") if user.startswith(start)]
 
-    async def other_holders(self, owner: str) -> list[str]:
+    async def other_holders(self, owner: str, *also: str) -> list[str]:
         """The keys of those who have a login under this user's issuer and subject, but with another `holder_id`."""
         found = []
         for user in await self.users(subject_of(owner)) if is_user(owner) else ():
             login = await self.login_of(user)
-            if login and login.owner != owner and _issuer_of(login.owner) == _issuer_of(owner):
+            if login and login.owner not in (owner, *also) and _issuer_of(login.owner) == _issuer_of(owner):
                 found.append(user)
         return found
 
