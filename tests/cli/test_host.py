@@ -1,11 +1,14 @@
 """Under `run`, no connection is held for ever, and a worker serves or exits."""
 
+import asyncio
 import json
 import os
+import re
 import resource
 import signal
 import socket
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
@@ -13,6 +16,7 @@ import pytest
 from duplex_mcp import Client, MCPError
 from tests.cli.running import SERVERS, read_until, running
 from tests.support.needs import ROOT
+from tests.support.serving import CLI, process_serving
 
 PATIENCE = 30
 HALF = b"POST /mcp HTTP/1.1\r\nHost: here\r\n"
@@ -168,3 +172,24 @@ async def test_sigterm_works_with_no_descriptor_free():
         process.terminate()
         assert "Traceback" not in process.communicate(timeout=PATIENCE)[1]
     assert process.returncode == 0
+
+
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="only Linux sets another process's limits")
+async def test_calls_share_the_threads_that_the_system_allows():
+    stack = 256 << 20
+    command = ["prlimit", f"--stack={stack}", *CLI, "run", f"{SERVERS / 'fragile.py'}:patient", "--port", "{port}"]
+    with process_serving(*command) as process:
+        async with Client(process.url + "/mcp") as client:
+            reserved = int(re.search(r"VmData:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) << 10
+
+            def allow_threads(count):
+                limit = reserved + count * stack + stack // 2
+                resource.prlimit(process.pid, resource.RLIMIT_DATA, (limit, resource.RLIM_INFINITY))
+
+            allow_threads(0)
+            with pytest.raises(MCPError, match="no more threads"):
+                await client.call_tool("nap_in_a_thread")
+            allow_threads(2)
+            results = await asyncio.gather(*(client.call_tool("nap_in_a_thread") for _ in range(10)))
+    assert not any(result.is_error for result in results)
+    assert len({result.content[0].text for result in results}) <= 2

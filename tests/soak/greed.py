@@ -13,7 +13,9 @@ from tests.support.needs import ROOT
 from tests.support.serving import CLI, process_serving
 from tests.support.wire import SESSION, STATELESS
 
-CAP = 1 << 30
+CAP_MIB = 1024  # on resident memory, as a container has it
+# prlimit only stops a runaway. It also counts the 8 MiB that each thread reserves for its stack, and never touches.
+RESERVED_BYTES = 3 << 30
 CALLS = [("total", {"numbers": [1, 2]}, "3"), ("ask", {}, "accept"), ("block", {"seconds": 0}, "awake")]
 
 
@@ -42,7 +44,7 @@ async def on_both_eras(url, until):
 
 
 async def share_a_worker(*, seconds):
-    command = ["prlimit", f"--data={CAP}", *CLI, "run", "tests/soak/app.py", "--port", "{port}"]
+    command = ["prlimit", f"--data={RESERVED_BYTES}", *CLI, "run", "tests/soak/app.py", "--port", "{port}"]
     with process_serving(*command, env={"WORKER_LIMITS": "{}"}) as worker:
         url = worker.url + "/mcp"
         alone = await on_both_eras(url, asyncio.create_task(asyncio.sleep(seconds / 4)))
@@ -62,6 +64,6 @@ async def share_a_worker(*, seconds):
 
 
 def complaints(figures):
-    return [
-        f"a call was lost: {why}" for name in ("alone", "beside the greedy client") for why in figures[name]["lost"]
-    ]
+    lost = [why for name in ("alone", "beside the greedy client") for why in figures[name]["lost"]]
+    too_large = [f"the worker grew to {figures['peak_mib']} MiB"] if figures["peak_mib"] > CAP_MIB else []
+    return [f"a call was lost: {why}" for why in lost] + too_large

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import threading
 import time
 from contextlib import asynccontextmanager
 
@@ -59,3 +60,9 @@ async def block_soon() -> None:
         time.sleep(600)
 
     asyncio.get_running_loop().call_later(0.5, block)
+
+
+@patient.tool
+def nap_in_a_thread() -> int:
+    time.sleep(0.05)
+    return threading.get_ident()

@@ -108,7 +108,7 @@ class Threads:
         call, result = current_call.get(), self._loop.create_future()
         charge = call.exchange.charge if call else NO_CHARGE
         job = _Job(partial(contextvars.copy_context().run, fn), result, charge)
-        if self._queues or self._busy >= self._limit:
+        if self._queues or self._busy >= self._limit or not self._idle:
             self._queues.setdefault(charge.key.id, OrderedDict())[job] = None
             self._start_queued()
         else:
@@ -200,12 +200,16 @@ class Threads:
 
     def _start_queued(self) -> None:
         while job := self._next_job():
+            if self._busy and not self._ensure_idle_thread():
+                return  # the system allows no more threads, so the job waits for one that is running
             self._dequeue(job)
             self._start(job)
 
     def _start(self, job: _Job) -> None:
         job.started = True
-        if job.result.cancelled() or not (self._idle or self._add_thread(job)):
+        if not job.result.cancelled() and not self._ensure_idle_thread():
+            job.result.set_exception(MCPError(UNAVAILABLE, "The system lets this server start no more threads"))
+        if job.result.done():
             job.ended = True
             return
         self._count(job, 1)
@@ -213,14 +217,12 @@ class Threads:
         self._idle -= 1
         self._inbox.put(job)
 
-    def _add_thread(self, job: _Job) -> bool:
-        try:
-            threading.Thread(target=self._work, name="duplex-mcp", daemon=True).start()
-        except RuntimeError:
-            job.result.set_exception(MCPError(UNAVAILABLE, "The system lets this server start no more threads"))
-            return False
-        self._idle += 1
-        return True
+    def _ensure_idle_thread(self) -> bool:
+        if not self._idle:
+            with suppress(RuntimeError):  # a limit on the process's threads, or on the memory for their stacks
+                threading.Thread(target=self._work, name="duplex-mcp", daemon=True).start()
+                self._idle += 1
+        return self._idle > 0
 
     def _work(self) -> None:
         with suppress(RuntimeError):  # the loop has closed
