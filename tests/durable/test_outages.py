@@ -2,8 +2,10 @@
 
 import asyncio
 import sqlite3
+import sys
 import threading
 import time
+import traceback
 from contextlib import contextmanager
 
 import pytest
@@ -50,15 +52,23 @@ async def until_served(send):
     return response
 
 
+def rounds_in_threads():
+    stacks = [traceback.walk_stack(frame) for frame in sys._current_frames().values()]
+    return {frame for stack in stacks for frame, _ in stack if frame.f_code is workflows.start_round.__code__}
+
+
 async def check_outage(url, outage):
     effects = []
     async with running(shipper(url, effects, limits=LIMITS)) as client:
         asked = (await until_served(lambda: client.request("tools/call", {"name": "ship"})))["result"]
+        earlier = rounds_in_threads()
         with outage:
             async with await client.post(client.message("tools/call", {"name": "ship"})) as refused:
                 assert (refused.status, (await refused.json())["error"]["data"]) == (503, {"retryable": True})
             assert text_of(await client.call("plain")) == "fine"
             assert (await retry(client, asked))["error"]["data"] == {"retryable": True}
+            if url.startswith("postgres"):  # SQLite itself waits 30 s for a lock
+                await eventually(lambda: rounds_in_threads() <= earlier)  # a refused call keeps no thread
         assert text_of(await until_served(lambda: retry(client, asked))) == "shop#1 to prod"
         await until_served(lambda: client.request("tools/call", {"name": "ship"}))
     assert effects == ["build", "ship", "build"]  # the refused call never ran

@@ -94,6 +94,10 @@ class Round:
         self._deciding = threading.Lock()
         self.ended.add_done_callback(self._drop_writes)
 
+    @property
+    def is_withdrawn(self) -> bool:
+        return self._is_stored is False
+
     def may_store(self) -> bool:
         """Asked by the workflow's thread, just before it commits the round's row."""
         return self._decide(is_stored=True)
@@ -310,7 +314,7 @@ class Rounds:
         ):  # an application's own DBOS writes its executor id, which the round must replace
             round.owned_at_lapse = self.database.engine.heartbeat.lapses
         sealed = self._seal.close(workflow_id, start)
-        round.workflow = self.database.in_thread(partial(start_round, workflow_id, sealed, round, round.may_store))
+        round.workflow = self.database.in_thread(partial(start_round, workflow_id, sealed, round))
         round.workflow.add_done_callback(finished)
         return round.workflow
 

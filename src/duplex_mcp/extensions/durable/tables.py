@@ -9,7 +9,7 @@ import json
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import sqlalchemy as sa
 from dbos import DBOS
@@ -28,9 +28,18 @@ RECOVERY_QUEUE = INTERNAL_QUEUE_NAME
 _HEARTBEATS = "duplex_mcp.workers"
 _OVERDUE_MS = 2000  # DBOS wakes the timers of its own application within a second
 
-may_commit: ContextVar[Callable[[], bool] | None] = ContextVar("duplex_mcp_may_commit", default=None)
-"""Is asked just before each commit in this context. If it says no, the transaction is rolled back and fails."""
 
+class NewRound(Protocol):
+    """A round whose row is being stored, and whose request may give up until the commit."""
+
+    @property
+    def is_withdrawn(self) -> bool: ...
+
+    def may_store(self) -> bool:
+        """Is asked just before each commit. If it says no, the transaction is rolled back and fails."""
+
+
+new_round: ContextVar[NewRound | None] = ContextVar("duplex_mcp_new_round", default=None)
 _fails_at_once = ContextVar("duplex_mcp_fails_at_once", default=False)
 
 
@@ -61,7 +70,7 @@ def without_retries(fn: Callable[[], T]) -> T:
 
 
 def add_hooks() -> None:
-    """Make `may_commit` and `without_retries` work. They change nothing for the application's own use of DBOS."""
+    """Make `new_round` and `without_retries` work. They change nothing for the application's own use of DBOS."""
     engine = _database().engine
     if not sa.event.contains(engine, "commit", _on_commit):
         sa.event.listen(engine, "commit", _on_commit)
@@ -69,14 +78,15 @@ def add_hooks() -> None:
 
 
 def _on_commit(connection: sa.Connection) -> None:
-    if (is_allowed := may_commit.get()) and not is_allowed():
+    if (round := new_round.get()) and not round.may_store():
         connection.connection.rollback()
         raise QueryFailedError("The transaction was withdrawn")
 
 
 def _on_error(context: sa.engine.ExceptionContext) -> None:
     is_outage = context.is_disconnect or isinstance(context.sqlalchemy_exception, sa.exc.OperationalError)
-    if is_outage and _fails_at_once.get() and not context.is_pre_ping:
+    is_withdrawn = (round := new_round.get()) and round.is_withdrawn  # retries would hold its thread for nothing
+    if is_outage and (_fails_at_once.get() or is_withdrawn) and not context.is_pre_ping:
         raise QueryFailedError("The database did not take a query")
 
 

@@ -64,8 +64,6 @@ worker_id = ""
 active = Counter[str]()
 """The workflows that have a thread in this process."""
 
-_prepared: contextvars.ContextVar[object] = contextvars.ContextVar("duplex_mcp_round", default=None)
-
 
 def _workflow(name: str) -> Callable[[Callable[[JSONObject], T]], Callable[[JSONObject], T]]:
     def register(fn: Callable[[JSONObject], T]) -> Callable[[JSONObject], T]:
@@ -93,7 +91,7 @@ def _workflow(name: str) -> Callable[[Callable[[JSONObject], T]], Callable[[JSON
 @_workflow(record.ROUND)
 def _round(start: JSONObject) -> JSONObject:
     """Its steps are its finished effects, in any order, and then its end if there is more to do after that."""
-    workflow_id, prepared = _current_id(), _prepared.get()
+    workflow_id, prepared = _current_id(), tables.new_round.get()
     call_id, number = record.split_id(workflow_id)
     if number and not start.get("by_timer"):
         _from_outside(DBOS.cancel_workflow, record.timer_id(call_id, number - 1))
@@ -177,15 +175,9 @@ def _start_next(stored: record.StoredCall, start: JSONObject) -> None:
         DBOS.start_workflow(_round, start)
 
 
-def start_round(
-    workflow_id: str, start: JSONObject, prepared: object, may_store: Callable[[], bool]
-) -> JSONObject | None:
-    """Store a round and run it in this thread. Returns its stored end, or None if the round exists already.
-
-    `may_store` is asked at the last moment at which the round can still be left unstored.
-    """
-    tables.may_commit.set(may_store)
-    _prepared.set(prepared)
+def start_round(workflow_id: str, start: JSONObject, round: tables.NewRound) -> JSONObject | None:
+    """Store a round and run it in this thread. Returns its stored end, or None if the round exists already."""
+    tables.new_round.set(round)
     try:
         with SetWorkflowID(workflow_id, workflow_id_reuse_policy="reject"):
             return _round(start)
