@@ -211,5 +211,5 @@ async def test_multipart(api):
         ("meta", None, "application/json", b'{"a":1}'),
         ("count", None, "text/plain; charset=utf-8", b"2"),
     ]
-    for file, problem in (("plain words!", "not base64"), ({**note, "filename": "a\r\nb: c"}, "line break")):
+    for file, problem in (("some text", "not base64"), ({**note, "filename": "a\r\nb: c"}, "line break")):
         assert problem in first_text(await api.call(source, {"photo": file}))

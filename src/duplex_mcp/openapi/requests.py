@@ -461,8 +461,9 @@ def _file(name: str, value: str | JSONObject) -> tuple[bytes, str, str]:
         raise InvalidArgumentsError(f"{name}: a file has either text or base64")
     if "text" in file:
         return file["text"].encode(), filename, content_type
-    try:
-        return base64.b64decode("".join(file["base64"].split()), validate=True), filename, content_type
+    digits = "".join(map(str.strip, file["base64"].splitlines()))
+    try:  # stricter than `decode_base64`, since a model may put a file's text here
+        return base64.b64decode(digits, validate=True), filename, content_type
     except ValueError:
         raise InvalidArgumentsError(f'{name}: this is not base64. Send text as {{"text": "..."}}') from None
 

@@ -5,7 +5,6 @@ on its way to a Decimal, and drops a key that it does not know. It also records 
 a copy of the input. So validators are built from changed copies of its core schemas.
 """
 
-import base64
 import functools
 import math
 import re
@@ -20,7 +19,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import CoreSchema, PydanticCustomError, SchemaValidator, core_schema, to_json
 
 from duplex_mcp.protocol.json_limits import load_embedded
-from duplex_mcp.protocol.values import write_for_validation
+from duplex_mcp.protocol.values import decode_base64, write_for_validation
 from duplex_mcp_types.json_data import (
     MAPPINGS,
     ExactFloat,
@@ -235,13 +234,11 @@ def _with_own_numbers(text: object, validate: Callable[[Any], Any]) -> Any:
 
 
 def _from_base64(value: object) -> object:
-    """Either alphabet, with or without padding and line breaks."""
     if not isinstance(value, str):
         return value
-    text = value.replace("\n", "").replace("\r", "")
     try:
         # Not bytes, so that `bytes | str` takes text as text.
-        return bytearray(base64.b64decode(text + "=" * (-len(text) % 4), b"-_", validate=True))
+        return bytearray(decode_base64(value))
     except ValueError:
         raise PydanticCustomError("bytes_invalid_encoding", "Input should be bytes in base64") from None
 

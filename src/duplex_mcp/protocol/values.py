@@ -130,8 +130,8 @@ def write_for_validation(data: Any) -> tuple[bytes, bool]:
 
 
 def decode_base64(encoded: str) -> bytes:
-    """A content block's bytes. Some servers wrap the lines, or leave the padding off. Raises ValueError."""
-    digits = "".join(encoded.split()).rstrip("=")
+    """Either alphabet, with or without padding and line breaks. Raises ValueError, also for words with spaces."""
+    digits = "".join(map(str.strip, encoded.splitlines())).rstrip("=")
     return base64.b64decode(digits + "=" * (-len(digits) % 4), altchars=b"-_", validate=True)
 
 

@@ -70,18 +70,19 @@ def as_text(parts: Sequence[Part]) -> str:
 
 def decoded(data: str, media_type: str) -> Part | None:
     """Text is given as text, since vendors take few of its types as files. None if no model could read it."""
+    bare_type = media_type.partition(";")[0].strip().lower()
+    if not (is_text(bare_type) or bare_type.startswith(_READABLE)):
+        return None
     try:
         content = decode_base64(data)
     except ValueError:
         raise MCPError(INVALID_PARAMS, f"The server's {media_type:.100} content is not base64") from None
+    if not is_text(bare_type):
+        return BinaryContent.narrow_type(BinaryContent(content, media_type=bare_type))
     header = Message()
     header["content-type"] = media_type
-    bare_type = media_type.partition(";")[0].strip().lower()
-    if is_text(bare_type):
-        with suppress(ValueError, LookupError):
-            return content.decode(header.get_content_charset("utf-8"))
-    elif bare_type.startswith(_READABLE):
-        return BinaryContent.narrow_type(BinaryContent(content, media_type=bare_type))
+    with suppress(ValueError, LookupError):
+        return content.decode(header.get_content_charset("utf-8"))
     return None
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, Self
 
 from pydantic_ai import RunContext
@@ -33,10 +32,10 @@ class _ExactArguments:
         return _ANY_ARGUMENTS.validate_python(input, **options)
 
     def validate_json(self, input: str | bytes | bytearray, **options: Any) -> Any:
-        rounded = _ANY_ARGUMENTS.validate_json(input, **options)
-        with suppress(ValueError):  # NaN is refused when it is sent, and part of a stream is never sent
+        try:
             return arguments_of(input if isinstance(input, str) else input.decode())
-        return rounded
+        except ValueError:  # pydantic words the error, or reads part of a stream, or a NaN that is refused later
+            return _ANY_ARGUMENTS.validate_json(input, **options)
 
 
 class ClientToolset(AbstractToolset[AgentDepsT]):
