@@ -4,8 +4,6 @@ import json
 import logging
 from datetime import UTC, datetime
 
-from duplex_mcp import traffic
-
 __all__ = ["JSONFormatter", "TextFormatter"]
 
 
@@ -21,7 +19,7 @@ class TextFormatter(logging.Formatter):
         super().__init__("%(asctime)s %(levelname)s %(name)s: %(message)s")
 
     def format(self, record: logging.LogRecord) -> str:
-        return "\n  ".join(map(escape_controls, _masked(super().format(record)).split("\n")))
+        return "\n  ".join(map(escape_controls, super().format(record).split("\n")))
 
 
 class JSONFormatter(logging.Formatter):
@@ -36,19 +34,15 @@ class JSONFormatter(logging.Formatter):
             "level": record.levelname.lower(),
             "logger": record.name,
             "pid": record.process,
-            "message": _masked(record.getMessage()),
+            "message": record.getMessage(),
         }
-        if record.exc_info:
-            entry["exception"] = _masked(self.formatException(record.exc_info))
+        if exception := record.exc_text or (record.exc_info and self.formatException(record.exc_info)):
+            entry["exception"] = exception
         if record.stack_info:
             entry["stack"] = record.stack_info
         if isinstance(fields := getattr(record, "fields", None), dict):
             entry |= {str(key): _plain(value) for key, value in fields.items() if key not in entry}
         return json.dumps(entry)
-
-
-def _masked(text: str) -> str:
-    return traffic.observer.without_secrets(text) if traffic.observer else text
 
 
 def _plain(value: object) -> object:

@@ -17,8 +17,5 @@ class Observer(Protocol):
     def note_fields(self, names: Iterable[str]) -> None:
         """Learn of a form's fields whose answers are secret, which the protocol has no way to mark."""
 
-    def without_secrets(self, text: str) -> str:
-        """A text for the log, which is printed beside the messages, with the secrets that they held masked."""
-
 
 observer: Observer | None = None

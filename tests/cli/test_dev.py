@@ -13,7 +13,7 @@ import click
 import psutil
 import pytest
 from playwright.async_api import expect
-from pydantic import BaseModel, SecretStr, create_model
+from pydantic import BaseModel, Secret, SecretStr, create_model
 
 from duplex_mcp import Client, Context, MCPError, Server, traffic
 from duplex_mcp.cli.input import GivenAnswers, UnansweredError
@@ -218,24 +218,27 @@ def test_the_trace_of_call_and_of_a_stdio_server_stay_off_standard_output():
 
 
 SECRET_PROMPT = """
+import logging
 from pydantic import SecretStr
 from duplex_mcp import Server
 
+logging.basicConfig()
 server = Server("shop")
 
 
 @server.prompt
 def greet(word: SecretStr) -> str:
+    logging.warning("Got %s", word.get_secret_value())
     raise RuntimeError(f"It was {word.get_secret_value()}")
 """
 
 
-@pytest.mark.parametrize("log_format", ["text", "json"])
+@pytest.mark.parametrize("log_format", ["", "--log-format json"])
 def test_a_prompt_s_secret_is_in_neither_the_trace_nor_the_log(tmp_path, log_format):
     (file := tmp_path / "shop.py").write_text(SECRET_PROMPT)
-    server = f"{sys.executable} -m duplex_mcp run --stdio --trace --log-format {log_format} {file}"
+    server = f"{sys.executable} -m duplex_mcp run --stdio --trace {log_format} {file}"
     printed = cli("prompt", server, "greet", "word=hunter2").stderr
-    assert "RuntimeError: It was ***" in printed and "hunter2" not in printed
+    assert "RuntimeError: It was ***" in printed and "Got ***" in printed and "hunter2" not in printed
 
 
 async def test_the_secret_arguments_of_every_kind_of_function_are_masked(monkeypatch):
@@ -251,7 +254,7 @@ async def test_the_secret_arguments_of_every_kind_of_function_are_masked(monkeyp
     @server.resource("door://{token}")
     def door(token: int) -> str: ...
 
-    def greet(d: SecretStr) -> str:
+    def greet(d: Secret[str]) -> str:
         return "Hello"
 
     server.include(inner, tools={"enter": {"arguments": {"a": {"name": "renamed"}}}})

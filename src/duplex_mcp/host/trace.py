@@ -1,6 +1,7 @@
 """`--trace`: each message as one line for a person to read, without its secrets."""
 
 import json
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -39,6 +40,8 @@ def start_tracing(write: Callable[[str], None] | None = None, *, catalogs: "Sequ
     """Print every message of this process from now on: with `write`, or else on standard error."""
     tracer = traffic.observer = Tracer(write or _write, catalogs)
     tracer.note_settings(os.environ.items())
+    make_record = logging.getLogRecordFactory()  # not a formatter, since the user's code may set up handlers of its own
+    logging.setLogRecordFactory(lambda *args, **kwargs: tracer.without_secrets(make_record(*args, **kwargs)))
 
 
 def _write(line: str) -> None:
@@ -72,8 +75,16 @@ class Tracer:
                         self._secrets.masked(tool.entry)
                 memo[self] = True
 
-    def without_secrets(self, text: str) -> str:
-        return self._secrets.text(text)
+    def without_secrets(self, record: logging.LogRecord) -> logging.LogRecord:
+        """The log is printed beside the messages, and may repeat their secrets. Any other record stays as it is."""
+        with suppress(Exception):  # arguments that do not fit the format, which the handler reports
+            if (masked := self._secrets.text(text := record.getMessage())) != text:
+                record.msg, record.args = masked, ()
+        if record.exc_info:
+            text = logging.Formatter().formatException(record.exc_info)
+            if (masked := self._secrets.text(text)) != text:
+                record.exc_info, record.exc_text = None, masked
+        return record
 
     def message(self, peer: str, data: bytes, *, is_sent: bool) -> None:
         self._note_functions()

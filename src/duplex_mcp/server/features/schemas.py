@@ -258,6 +258,13 @@ class _Generator(GenerateJsonSchema):
             return {"type": "string", **({"contentEncoding": "base16"} if encoding == "hex" else {})}
         return {"type": "string", "format": "base64", "contentEncoding": "base64"}
 
+    def json_or_python_schema(self, schema: core_schema.JsonOrPythonSchema) -> JsonSchemaValue:
+        """pydantic marks `SecretStr` as write-only, but not `Secret[T]`, which only its serializer gives away."""
+        generated = super().json_or_python_schema(schema)
+        serializer = getattr(schema.get("serialization", {}).get("function"), "__name__", None)
+        is_secret = self.mode == "validation" and serializer == "_serialize_secret"
+        return {**generated, "writeOnly": True} if is_secret else generated
+
     def encode_default(self, dft: Any) -> Any:
         try:
             exact = to_wire(dft)
