@@ -1,12 +1,14 @@
 """Real servers on loopback ports: in this event loop, or as a process."""
 
 import asyncio
+import itertools
 import os
+import secrets
 import socket
 import subprocess
 import sys
 import time
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 import uvicorn
 
@@ -15,6 +17,11 @@ from duplex_mcp.litestar import MCPPlugin, create_app
 from tests.support.needs import ROOT
 
 CLI = [sys.executable, "-m", "duplex_mcp"]
+
+# Below the ports that the system hands out, and each of pytest's workers has its own.
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_PORTS = range(12_000 + _WORKER, 32_000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")))
+_turns = itertools.count(secrets.randbelow(len(_PORTS)))
 
 
 class _Uvicorn(uvicorn.Server):
@@ -53,9 +60,10 @@ async def serving(app, *, port=0, **config):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A port that nothing else takes while its server starts, or is down."""
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", _PORTS[next(_turns) % len(_PORTS)])) as probe:
+            return probe.getsockname()[1]
 
 
 @contextmanager

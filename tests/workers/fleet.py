@@ -1,17 +1,15 @@
 """Worker processes on loopback ports, and clients that move between them."""
 
 import asyncio
-import itertools
 import json
 import os
 import secrets
 import signal
-import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
-from tests.support.serving import CLI, process_serving
+from tests.support.serving import CLI, free_port, process_serving
 from tests.support.waiting import PATIENCE, eventually
 from tests.support.wire import SESSION, SESSION_REVISIONS, STATELESS, text_of
 
@@ -31,22 +29,13 @@ WAYS = [("/mcp", STATELESS), ("/mcp", SESSION), ("/sse", "2025-06-18")]
 SESSION_WAYS = WAYS[1:]
 EVERY_WAY = [("/mcp", STATELESS), *((path, revision) for path in ("/mcp", "/sse") for revision in SESSION_REVISIONS)]
 
-_turns = itertools.count(secrets.randbelow(12_000))
-
-
-def lasting_port():
-    """Below the ports that the system gives to clients, one of which might take it while its worker is down."""
-    while True:
-        with suppress(OSError), socket.create_server(("127.0.0.1", 20_000 + next(_turns) % 12_000)) as probe:
-            return probe.getsockname()[1]
-
 
 class Worker:
     """It keeps its port across restarts."""
 
     def __init__(self, name, command, folder, env):
         self.name = name
-        self.port = lasting_port()
+        self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self._command = [*command, "--port", self.port]
         self._env = {**env, "WORKER_NAME": name}
