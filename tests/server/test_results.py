@@ -220,7 +220,9 @@ class File(BaseModel):
 )
 async def test_text_that_is_not_unicode_is_refused(annotation, value):
     result = await result_of(annotation, value)
-    assert result.is_error and re.search("cannot be sent: result.*(not valid Unicode|JSON)", result.content[0].text)
+    assert result.is_error and re.search(
+        "has run.*cannot be sent: result.*(not valid Unicode|JSON)", result.content[0].text
+    )
 
 
 async def test_the_replacement_character_itself_is_sent():

@@ -44,7 +44,7 @@ logger = logging.getLogger("duplex_mcp")
 def _refusal(problem: str) -> ToolError:
     """The error for a result that cannot be sent. It is logged too, since only the server's author can mend it."""
     logger.error("A result cannot be sent: %s", problem)
-    return ToolError(f"The result cannot be sent: {problem}")
+    return ToolError(f"The call has run, but its result cannot be sent: {problem}")
 
 
 def json_data(value: Any) -> Any:
