@@ -4,6 +4,7 @@ import asyncio
 import os
 
 from duplex_mcp import Context, Limits, Server
+from duplex_mcp.extensions.audit import Audit
 from duplex_mcp.extensions.code import CodeMode
 from duplex_mcp_types import ToolAnnotations
 
@@ -39,4 +40,6 @@ def write(line):
 
 
 def from_environment():
-    return make(os.environ["DATABASE"], write, backend=os.environ["REDIS"], worker_timeout=1)
+    return make(
+        os.environ["DATABASE"], write, Audit(os.environ["AUDIT"]), backend=os.environ["REDIS"], worker_timeout=1
+    )

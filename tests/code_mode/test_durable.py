@@ -43,8 +43,9 @@ async def test_another_worker_passes_an_answer_on_and_after_a_kill_takes_over(ur
         await charge(amount=order[0] * 10)
         [first, second, order, await ask(about=str(token))]
     """
-    ledger = tmp_path / "ledger"
-    one, two = (Worker(url, ledger, "tests/code_mode/app.py:from_environment", REDIS=redis.url) for _ in range(2))
+    ledger, audit = tmp_path / "ledger", tmp_path / "audit.jsonl"
+    environment = {"REDIS": redis.url, "AUDIT": str(audit)}
+    one, two = (Worker(url, ledger, "tests/code_mode/app.py:from_environment", **environment) for _ in range(2))
     try:
         await asyncio.gather(one.start(), two.start())
         async with wire(one.url, STATELESS) as first, wire(two.url, STATELESS) as second:
@@ -58,6 +59,9 @@ async def test_another_worker_passes_an_answer_on_and_after_a_kill_takes_over(ur
     effects = Counter(ledger.read_text().splitlines())
     assert [effects[f"charge {amount}"] for amount in (1, 2, 3, 20)] == [1, 1, 1, 1]
     assert (effects["ask same"], effects["reserve same"]) == (3, 2)  # only the call that was asking began again
+    async with running(make(url, [].append, Audit(audit))):
+        lines = [json.loads(line) for line in audit.read_text().splitlines()]
+    assert [line["outcome"] for line in lines if (line["event"], line["name"]) == ("call", "run_code")] == ["ok"]
 
 
 async def test_what_becomes_of_each_unfinished_call_at_a_restart(url, tmp_path):

@@ -393,34 +393,85 @@ async def start_and_stop(path):
 
 
 async def test_the_calls_of_a_killed_process_are_recorded_once(log, tmp_path, temporary):
-    crowded = tmp_path / ("n" * 250)  # no file with a longer name can be made beside it
+    linked, link = tmp_path / "linked.jsonl", temporary / "link.jsonl"
+    link.symlink_to(linked)
     reader, writer = os.pipe()
-    paths = [log, crowded, f"/dev/fd/{writer}"]
+    paths = [log, link, f"/dev/fd/{writer}"]
     with subprocess.Popen([sys.executable, "-c", KILLED, *paths], stdout=subprocess.PIPE, pass_fds=[writer]) as process:
         try:
             for _ in paths:
                 assert process.stdout.readline()
             for path in paths:
                 await start_and_stop(path)
-            assert summary(log) == summary(crowded) == ["call work ok"]
+            assert summary(log) == summary(linked) == ["call work ok"]
             assert {stat.S_IMODE(each.stat().st_mode) for each in (*tmp_path.iterdir(), *temporary.iterdir())} == {
                 0o600
             }
         finally:
             process.kill()
     log.rename(rotated := tmp_path / "audit.1")
-    for path in paths * 2:
+    link.unlink()  # as in a new container, only the folder of the file itself is left
+    for path in [log, linked, paths[2]] * 2:
         await start_and_stop(path)
     os.close(writer)
     with open(reader) as pipe:
         piped = [json.loads(line) for line in pipe]
-    for work, *lost in (lines(rotated) + lines(log), lines(crowded), piped):
+    for work, *lost in (lines(rotated) + lines(log), lines(linked), piped):
         assert {(each["event"], each["user"], each["outcome"]) for each in lost} == {("call", "ann", "unknown")}
         task, inner, program, wipe = sorted(lost, key=lambda each: (each["name"], "parent" in each))
         assert (task["name"], task["arguments"]) == ("pay", {"password": "***", "note": ""})
         assert (program["arguments"], wipe["name"]) == ({"code": "pay ***"}, "wipe")
         assert work["parent"] == inner["parent"] == program["call"]
-    assert {*tmp_path.iterdir(), *temporary.iterdir()} == {log, rotated, crowded}
+    assert {*tmp_path.iterdir(), *temporary.iterdir()} == {log, rotated, linked}
+
+
+DYING = """
+import asyncio, os, signal, sys
+from duplex_mcp import Client, Context, Server
+from duplex_mcp.extensions.audit import Audit
+
+def write_and_die(file, data, write=os.write):
+    written = write(file, data)
+    if b'"outcome"' in data:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return written
+
+async def nest(ctx: Context, depth: int) -> None:
+    if depth:
+        await ctx.call_tool("nest", {"depth": depth - 1})
+
+async def main():
+    server = Server("company", extensions=[Audit(sys.argv[1])])
+    server.tool(nest)
+    async with Client(server) as client:
+        await client.call_tool("nest", {"depth": 2})
+
+os.write = write_and_die
+for _ in range(2):  # the first dies just after a call's line, and the second after the first line that it recovers
+    if not os.fork():
+        asyncio.run(main())
+    assert os.waitstatus_to_exitcode(os.wait()[1]) == -signal.SIGKILL
+"""
+
+
+async def test_a_kill_just_after_a_line_is_written_does_not_double_it(log, tmp_path):
+    subprocess.run([sys.executable, "-c", DYING, log], check=True)
+    assert summary(log) == ["call nest ok", "call nest unknown"]
+    await start_and_stop(log)
+    assert summary(log) == ["call nest ok", "call nest unknown", "call nest unknown"]
+    assert len({line["call"] for line in lines(log)}) == 3
+    assert [*tmp_path.iterdir()] == [log]
+
+
+async def test_whoever_may_write_the_log_may_take_over_its_running_calls(log, tmp_path):
+    log.touch()
+    log.chmod(0o664)
+    if os.geteuid() == 0:
+        os.chown(log, 4001, 4002)
+    async with Client(audited(log)):
+        found = [each.stat() for each in tmp_path.glob(".audit.jsonl.*")]
+    expected = (log.stat().st_uid, log.stat().st_gid, 0o660)
+    assert [(each.st_uid, each.st_gid, stat.S_IMODE(each.st_mode)) for each in found] == [expected] * 2
 
 
 async def test_the_frozen_sample_of_running_calls_is_read(log, tmp_path):
@@ -445,7 +496,7 @@ async def test_a_running_call_keeps_its_record_through_a_switch_and_a_removal(lo
             each.unlink()
         await ctx.call_tool("work")
         (kept,) = tmp_path.glob("*.running-v1")
-        assert json.loads(kept.read_bytes().strip(b"\0\x1e"))["name"] == "long"
+        assert json.loads(kept.read_bytes().partition(b"\x1e")[2].strip(b"\0"))["name"] == "long"
         audit.switch(None)
 
     async with Client(server) as client:
@@ -456,16 +507,23 @@ async def test_a_running_call_keeps_its_record_through_a_switch_and_a_removal(lo
     assert {*tmp_path.iterdir()} == {log, other}
 
 
-async def test_calls_are_refused_while_running_ones_cannot_be_kept(tmp_path, monkeypatch, caplog):
-    log, ran = tmp_path / ("n" * 250), []
-    log.with_name("file").touch()
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "file"))
-    async with Client(audited(log, ran)) as client:
+async def test_it_does_not_start_where_running_calls_would_be_lost(log, tmp_path):
+    with pytest.raises(ValueError, match="in a folder where files can be made"):
+        await start_and_stop(tmp_path / ("n" * 250))  # no file with a longer name can be made beside it
+    (tmp_path / ".audit.jsonl.0123456789abcdef.running-v1").mkdir()  # not even root can read it
+    with pytest.raises(ValueError, match="cannot be taken over"):
+        await start_and_stop(log)
+
+
+async def test_calls_are_refused_while_running_ones_cannot_be_kept(log, tmp_path):
+    server, crowded = Server("company", extensions=[audit := Audit(None)]), tmp_path / ("n" * 250)
+    server.tool(lambda: "done", name="work")
+    async with Client(server) as client:
+        audit.switch(crowded)
         await refusal(client.call_tool("work"))
-        monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+        audit.switch(log)
         await client.call_tool("work")
-    assert (summary(log), ran) == (["refusal work refused audit", "call work ok"], [True])
-    assert caplog.text.count("TMPDIR") == 1
+    assert summary(crowded) + summary(log) == ["refusal work refused audit", "call work ok"]
 
 
 async def test_the_file_of_running_calls_does_not_grow_with_their_number(log, tmp_path, monkeypatch):

@@ -46,7 +46,7 @@ STRANGERS_PER_MINUTE = 600
 # A line is put together from encoded parts, since encoding is much of what the log costs a call.
 _START = b'{"version":%d,' % VERSION
 _LINE = _START + b'"time":"%s","event":"%s"%s,"outcome":"%s","duration_ms":%.3f%s}\n'
-_LINE_IF_KILLED = _START + b'"time":"%s","event":"call"%s,"outcome":"unknown","duration_ms":0%s}\n'
+_LINE_IF_KILLED = _START + b'"time":"%s","event":"%s"%s,"outcome":"unknown","duration_ms":0%s}\n'
 _NAME_FIELDS = {TOOLS_CALL: "name", PROMPTS_GET: "name", RESOURCES_READ: "uri"}
 _REASONS = {
     errors.FORBIDDEN: "forbidden",
@@ -95,6 +95,7 @@ class Audit(Extension):
         self._recorders[recorder] = services
         self._apply(recorder, services)
         try:
+            recorder.check_start()
             yield
         finally:
             del self._recorders[recorder]
@@ -114,9 +115,11 @@ class _Begun:
     arguments: bytes | None
     shown: bytes = b""
     """The arguments as the line has them."""
+    is_durable: bool = False
+    """Whether another worker goes on with it after a kill, and writes its line."""
 
     def line_if_killed(self) -> bytes:
-        return _LINE_IF_KILLED % (self.time, self.about, self.shown)
+        return _LINE_IF_KILLED % (self.time, b"paused" if self.is_durable else b"call", self.about, self.shown)
 
 
 class _Recorder:
@@ -157,6 +160,10 @@ class _Recorder:
         if self._running:
             self._running.is_ready()  # creates the files, or logs the cause now
 
+    def check_start(self) -> None:
+        if self._running and self._running.problem:
+            raise ValueError(self._running.problem)
+
     # What happens
 
     def began(self, call: Call, *, resumes: bool) -> None:
@@ -170,6 +177,8 @@ class _Recorder:
         if name not in self._known_names:
             call.lasting_id()  # a durable call that is killed while it asks keeps this id in the next worker
         begun = _Begun(call, _now(), time.perf_counter(), name, call.id, _about(exchange, name, call), arguments)
+        if call.id and not call.outer:
+            begun.is_durable = call.channel.runs_again
         self._begun[call] = begun
         call.before_run += (partial(self._will_run, begun),)
         call.on_outcome += (partial(self._ended, begun),)
@@ -196,6 +205,9 @@ class _Recorder:
         name = name or begun.name
         if has_changed := name != begun.name or call.id != begun.id:
             begun.name, begun.id, begun.about = name, call.id, _about(call.exchange, name, call)
+        if call.id and call.feature and not call.outer:
+            was_durable, begun.is_durable = begun.is_durable, bool(call.feature.options.get("durable"))
+            has_changed |= begun.is_durable != was_durable
         if begun.arguments is not None:
             begun.shown = _members(self._shown_arguments(call, begun.arguments))
         return has_changed or begun.arguments is not None
@@ -220,8 +232,10 @@ class _Recorder:
             return  # an earlier round ran it, and its result came from the journal
         event, name, reason = ("paused", "waiting", None) if is_paused else _classified(call, outcome)
         seconds = time.time() - call.first_began if call.first_began else time.perf_counter() - begun.started
-        if not call.has_run or call.id != begun.id:
+        if call.refusal == "audit":
             self._update(begun)
+        elif not call.has_run or call.id != begun.id:
+            self._keep_current(begun)  # recovery finds this line by the id in the call's record
         rest = _members({"reason": reason}) if reason else b""
         if isinstance(outcome, MCPError):
             rest += _members({"code": outcome.code})

@@ -34,6 +34,8 @@ class LineFile:
     def __init__(self, path: str) -> None:
         self.path = path
         self.waiting = deque[bytes]()
+        self.size = 0
+        """Its size when it was last checked, so every later line comes after that offset."""
         self._file: int | None = None
         self._identity: tuple[int, int, int] | None = None
         self._is_regular = False
@@ -43,10 +45,10 @@ class LineFile:
     def is_writable(self) -> bool:
         """Whether a line could be written now, as far as that can be told without writing one."""
         try:
-            file, size = self._current()
+            file, self.size = self._current()
             if self.waiting:
                 self._flush(file)
-            self._check_room(file, size)
+            self._check_room(file, self.size)
         except OSError as error:
             self._fail(error)
             return False

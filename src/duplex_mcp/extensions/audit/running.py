@@ -6,15 +6,15 @@ import logging
 import os
 import re
 import secrets
+import stat
 import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock
+from filelock import BaseFileLock, FileLock, Timeout
 
 from duplex_mcp.extensions.audit.file import LineFile
 
@@ -25,9 +25,12 @@ SUFFIX = ".running-v1"
 CHECK_SECONDS = 1.0
 MAX_IDLE_BYTES = 1024 * 1024
 
-# A record is this mark and a line. It is erased with zeros, so one that is half written or erased never matches.
+# A record is a key for its call, the log's size, a mark and a line. It is erased with zeros, so one that is half
+# written or erased never matches.
 _MARK = b"\x1e"
-_RECORD = re.compile(_MARK + rb"([^\0\x1e\n]+\n)")
+_RECORD = re.compile(rb"(?:(\d{1,20}) (\d{1,20}))?\x1e([^\0\x1e\n]+\n)")
+_ENDED_CALL = re.compile(rb'.*?"event":"(?:call|refusal|paused)".*?,"call":"(\w+)"')
+_OPEN_FLAGS = getattr(os, "O_BINARY", 0) | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
 
 if sys.platform == "win32":
 
@@ -49,7 +52,8 @@ class RunningCalls:
         self._lock: BaseFileLock | None = None
         self._opened_for: LineFile | None = None
         self._check_at = 0.0
-        self._has_failed = False
+        self.problem: str | None = None
+        """Why calls cannot be kept, and the way out."""
         self._records: dict[object, tuple[int, bytes]] = {}
         self._ended: list[object] = []
         self._free = defaultdict[int, list[int]](list)  # offsets, by the power of two that is their slot's size
@@ -67,13 +71,14 @@ class RunningCalls:
                     self._open()
                     self._recover()
             except OSError as error:
+                self._opened_for = None
                 return self._fail(error)
             self._check_at = time.monotonic() + CHECK_SECONDS
         return True
 
     def put(self, call: object, line: bytes) -> bool:
         """Keep a call's line, in the place of any earlier one. False if it cannot be written."""
-        record, old = _MARK + line, self._records.get(call)
+        record, old = b"%d %d\x1e%s" % (id(call), self.log.size, line), self._records.get(call)
         power = len(record).bit_length()
         if free := self._free[power]:
             offset = free.pop()
@@ -87,7 +92,7 @@ class RunningCalls:
         finally:
             if old:
                 self._erase(*old)
-        self._has_failed = False
+        self.problem = None
         return True
 
     def end(self, call: object) -> None:
@@ -99,10 +104,13 @@ class RunningCalls:
 
     def close(self) -> None:
         """Hand the log what is still running. If it cannot be written, the file is left to the next process."""
+        if self._opened_for is self.log:
+            with suppress(OSError):  # another worker may have died since this one started
+                self._recover()
         if not self.log.waiting:
             self._erase_ended()
             for call, (_, record) in list(self._records.items()):
-                self.log.append(record.removeprefix(_MARK))
+                self.log.append(record.partition(_MARK)[2])
                 self.end(call)
         self._leave(keep=bool(self._records))
 
@@ -123,57 +131,86 @@ class RunningCalls:
             self._opened_for = None  # the next call makes a new file, without this record
 
     def _is_in_place(self) -> bool:
-        return os.path.exists(self._path) and os.path.exists(f"{self._path}.lock")
+        is_there = os.path.exists(self._path) and os.path.exists(f"{self._path}.lock")
+        return is_there and self._path.startswith(self._prefix())
 
-    def _prefixes(self) -> Iterator[str]:
-        """Where a worker's file may be: beside the log, or else in the folder for temporary files."""
-        identity = [self.log.path]
-        if self.log.path.startswith(("/dev/", "/proc/")):  # /dev/stderr is another log for each server
-            identity += [self._server_name, os.getcwd()]
-        else:
-            folder, name = os.path.split(self.log.path)
-            yield os.path.join(folder, f".{name}.")
+    def _prefix(self) -> str:
+        """The start of each worker's path. For a log in a file that is beside the file, so both survive together."""
+        real = os.path.realpath(self.log.path)
+        folder, name = os.path.split(real)
+        if os.path.isfile(real) or (not real.startswith(("/dev/", "/proc/")) and os.access(folder, os.W_OK)):
+            return os.path.join(folder, f".{name}.")
+        identity = [self.log.path, self._server_name, os.getcwd()]  # /dev/stderr is another log for each server
         digest = hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]
-        yield os.path.join(tempfile.gettempdir(), f"duplex-mcp-audit-{digest}.")
+        return os.path.join(tempfile.gettempdir(), f"duplex-mcp-audit-{digest}.")
 
     def _open(self) -> None:
-        for prefix in self._prefixes():
-            path = prefix + secrets.token_hex(8) + SUFFIX
-            lock, file = _lock_of(path), None
-            try:
-                lock.acquire()  # first, or another process could take the new file for a dead one's
-                file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0), 0o600)
-                for offset, record in self._records.values():
-                    _write_whole(file, record, offset)
-            except OSError as error:
-                _release(path, lock, file, keep=False)
-                problem = error
-            else:
-                self._leave(keep=False)
-                self._file, self._path, self._lock, self._opened_for = file, path, lock, self.log
-                return
-        raise problem
+        if _is_mounted_alone(self.log.path):
+            raise OSError("The log is mounted alone, so a file beside it would be lost: mount its folder instead")
+        path = self._prefix() + secrets.token_hex(8) + SUFFIX
+        lock, file = self._lock_of(path), None
+        try:
+            lock.acquire()  # first, or another process could take the new file for a dead one's
+            file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | _OPEN_FLAGS, 0o600)
+            self._share(path)
+            self._share(lock.lock_file)
+            for offset, record in self._records.values():
+                _write_whole(file, record, offset)
+        except OSError as error:
+            _release(path, lock, file, keep=False)
+            raise OSError(f"{error}. Put the log, or for a pipe TMPDIR, in a folder where files can be made") from None
+        self._leave(keep=False)
+        self._file, self._path, self._lock, self._opened_for = file, path, lock, self.log
+
+    def _mode(self) -> int:
+        """Whoever may write the log may recover its calls, since the next worker can be another user's."""
+        writers = os.stat(self.log.path).st_mode & 0o022 if os.path.isfile(self.log.path) else 0
+        return 0o600 if writers and _is_in_public_folder(self._prefix()) else 0o600 | writers | writers << 1
+
+    def _lock_of(self, path: str) -> BaseFileLock:
+        return FileLock(f"{path}.lock", blocking=False, mode=self._mode(), thread_local=False)
+
+    def _share(self, path: str) -> None:
+        """Give a file the log's group and owner, as far as this user may."""
+        if sys.platform != "win32" and os.path.isfile(self.log.path) and not _is_in_public_folder(path):
+            log, mode = os.stat(self.log.path), self._mode()
+            with open(path, "rb", opener=_open_no_link) as file, suppress(OSError):
+                os.fchmod(file.fileno(), mode if mode & stat.S_IWOTH else 0o600)  # its group is not yet the log's
+                os.fchown(file.fileno(), -1, log.st_gid)
+                os.fchmod(file.fileno(), mode)
+                os.fchown(file.fileno(), log.st_uid, -1)
 
     def _recover(self) -> None:
         """Append the lines that dead processes have left."""
-        with suppress(FileNotFoundError):  # there may be no folder for temporary files
-            for prefix in self._prefixes():
-                for path in glob.glob(glob.escape(prefix) + "[0-9a-f]" * 16 + SUFFIX):
-                    with suppress(OSError):  # its process is alive, or another has just taken it
-                        if path != self._path and (sys.platform == "win32" or os.lstat(path).st_uid == os.geteuid()):
-                            self._take_over(path)
+        for path in glob.glob(glob.escape(self._prefix()) + "[0-9a-f]" * 16 + SUFFIX):
+            try:
+                if path == self._path:
+                    continue
+                if sys.platform == "win32" or not _is_in_public_folder(path) or os.lstat(path).st_uid == os.geteuid():
+                    self._take_over(path)
+                elif os.path.isfile(self.log.path):  # for a pipe, it belongs to another user's server
+                    raise PermissionError("any user could have forged it in that folder")
+            except (Timeout, FileNotFoundError):  # its process is alive, or another has just taken it
+                pass
+            except OSError as error:
+                way_out = "Start once as its owner, or give it and its lock file to this user"
+                raise OSError(f"{path} may hold calls, and cannot be taken over ({error}). {way_out}") from None
 
     def _take_over(self, path: str) -> None:
-        lock, is_taken = _lock_of(path), False
+        lock = self._lock_of(path)
         lock.acquire()
         try:
-            for line in _RECORD.findall(Path(path).read_bytes()):
+            with open(path, "rb", opener=_open_no_link) as file:
+                records = _RECORD.findall(file.read())
+            # A process that was killed while it replaced a record has left two with one key.
+            by_call = {key or line: (int(size or 0), line) for key, size, line in records}
+            for line in _not_in_log(self.log.path, list(by_call.values())):
                 if not self.log.append(line):  # it waits in memory, so it needs a record here
                     self.put(call := object(), line)
                     self.end(call)
-            is_taken = True
+            os.unlink(path)
         finally:
-            _release(path, lock, None, keep=not is_taken)
+            _release(path, lock, None, keep=True)
 
     def _leave(self, *, keep: bool) -> None:
         if self._lock:
@@ -181,16 +218,46 @@ class RunningCalls:
             self._file, self._lock = -1, None
 
     def _fail(self, error: OSError) -> bool:
-        if not self._has_failed:
-            self._has_failed = True
-            logger.error(
-                "Calls are refused until a file can be written beside %s or in TMPDIR: %s", self.log.path, error
-            )
+        if self.problem is None:
+            self.problem = f"The running calls of the audit log {self.log.path} cannot be kept. {error}"
+            logger.error("Calls are refused for now. %s", self.problem)
         return False
 
 
-def _lock_of(path: str) -> BaseFileLock:
-    return FileLock(f"{path}.lock", blocking=False, mode=0o600, thread_local=False)
+def _not_in_log(log: str, records: list[tuple[int, bytes]]) -> list[bytes]:
+    """The lines whose calls have got none since the log had that size. A kill can come just after one is written."""
+
+    def call_in(line: bytes) -> bytes | None:
+        return found[1] if (found := _ENDED_CALL.match(line)) else None
+
+    last_line_at = {call_in(line): -1 for _, line in records}
+    if records and os.path.isfile(log):
+        with suppress(OSError), open(log, "rb") as file:
+            end = file.seek(0, os.SEEK_END)
+            records = [(size if size <= end else 0, line) for size, line in records]  # a shorter log was rotated
+            offset = file.seek(min(size for size, _ in records))
+            for line in file:
+                if (call := call_in(line)) and call in last_line_at:
+                    last_line_at[call] = offset
+                offset += len(line)
+    return [line for size, line in records if last_line_at[call_in(line)] < size]
+
+
+def _is_in_public_folder(path: str) -> bool:
+    """In a folder such as /tmp, users who can neither write nor replace the log can still make a file beside it."""
+    return bool(os.stat(os.path.dirname(path)).st_mode & stat.S_ISVTX)
+
+
+def _is_mounted_alone(log: str) -> bool:
+    """Whether it is a file that is a mount of its own. `os.path.ismount` misses one from the same file system."""
+    escaped = re.sub(rb"[ \t\n\\]", lambda found: b"\\%03o" % ord(found[0]), os.fsencode(os.path.realpath(log)))
+    with suppress(OSError):
+        return os.path.isfile(log) and b" %s " % escaped in Path("/proc/self/mounts").read_bytes()
+    return False
+
+
+def _open_no_link(path: str, flags: int) -> int:
+    return os.open(path, flags | _OPEN_FLAGS)
 
 
 def _write_whole(file: int, record: bytes, offset: int) -> None:
