@@ -223,7 +223,7 @@ async def test_a_forgotten_await_or_result_is_pointed_out():
 
 async def test_names_and_descriptions_that_are_not_python():
     functions = {
-        "get_item": "get_item",
+        "get_item": "get_item_296490",
         "get-item": "get_item_e189d4",
         "get.item": "get_item_82acae",
         "class": "class_",
@@ -285,12 +285,25 @@ async def test_a_name_that_was_shown_never_reaches_another_tool():
                 assert (await value(client, programs[name]))["tool"] == name
             source.is_down = False
             for name, code in meanwhile.items():
-                assert (await value(client, code))["tool"] == name
+                if code == "await sum_()":  # it was alone under that name, which it now shares
+                    assert f"'sum_' is the function `{programs[name][6:-2]}`" in await failure(client, code)
+                else:
+                    assert (await value(client, code))["tool"] == name
             tools, source.tools = source.tools, {}
             assert "was not run" in await failure(client, programs[missing])
             source.tools = tools
         sources["sum_"].is_down = True
         assert f"similar names: {programs['sum'][6:-2]}" in await failure(client, "await sum_()")
+
+
+async def test_a_new_tool_does_not_take_over_a_short_name():
+    server = coding()
+    server.tool(lambda: "hyphen", name="get-item")
+    async with Client(server) as client:
+        assert await value(client, "await get_item()") == "hyphen"
+        server.tool(lambda: "underscore", name="get_item")
+        offered = (await failure(client, "await get_item()")).partition("similar names: ")[2].partition(".")[0]
+        assert [await value(client, f"await {name}()") for name in offered.split(", ")] == ["hyphen", "underscore"]
 
 
 async def test_a_large_signature_is_cut_to_size():
@@ -324,7 +337,7 @@ async def test_a_program_has_the_callers_rights_and_hidden_tools_change_nothing(
 
     for_ann, for_bob = await seen_by_bob(company(True))
     assert for_bob == (await seen_by_bob(company(False)))[1]
-    assert '"pay_roll"' in for_ann[0]
+    assert "The tool 'pay_roll' is the function" in for_ann[0]
     assert "similar names: salaries" in for_ann[2]
     assert '"pay-roll"' in for_bob[0]
     assert "needs the scopes 'admin'" in for_bob[3]

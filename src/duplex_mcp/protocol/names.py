@@ -9,6 +9,7 @@ from collections.abc import Iterable
 MAX_NAME_LENGTH = 64
 MAX_PREFIX_LENGTH = 40
 _DIGEST_LENGTH = 8
+_CLASH_SUFFIX_LENGTH = 11
 _INVALID = re.compile(r"[^A-Za-z0-9_-]+")
 
 
@@ -31,9 +32,38 @@ def valid_names(names: Iterable[str], limit: int) -> dict[str, str]:
     return {name: plain[name] if is_enough(name) else name_with_digest(name, limit) for name in plain}
 
 
+def uncontested_names(names: Iterable[str], limit: int) -> dict[str, str]:
+    """Like `valid_names`, for a list that may change: where `a.b` and `a_b` clash, each gets a suffix.
+
+    Otherwise a new tool `a_b` would get the calls of whoever last saw `a.b` under that name.
+    """
+    valid = valid_names(names, limit)
+    plain = {name: _INVALID.sub("_", name) for name in valid if name.isascii()}
+    uses = Counter(plain.values())
+    for name, shared in plain.items():
+        if uses[shared] > 1 and len(shared) + _CLASH_SUFFIX_LENGTH <= limit:
+            valid[name] = shared + _clash_suffix(_digest(name)[:6])
+    return valid
+
+
+def contested_name(name: str) -> str | None:
+    """The name that a tool would have without a clash, if `uncontested_names` gave it a suffix."""
+    suffix = name[-_CLASH_SUFFIX_LENGTH:]
+    return name.removesuffix(suffix) if suffix.startswith("_") and suffix == _clash_suffix(suffix[1:7]) else None
+
+
+def _clash_suffix(digits: str) -> str:
+    """It ends in check digits, which tell it from the end of an ordinary name."""
+    return f"_{digits}{_digest(digits)[:4]}"
+
+
+def _digest(name: str) -> str:
+    return hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:_DIGEST_LENGTH]
+
+
 def name_with_digest(name: str, limit: int) -> str:
     """What can be kept of a name, and a digest of all of it."""
     letters = "".join(each for each in unicodedata.normalize("NFKD", name) if not unicodedata.combining(each))
     stem = _INVALID.sub("_", letters).strip("_")[: max(limit - _DIGEST_LENGTH - 1, 0)]
-    digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:_DIGEST_LENGTH]
+    digest = _digest(name)
     return f"{stem}_{digest}" if stem else f"x{digest}"

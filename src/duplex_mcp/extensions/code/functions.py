@@ -55,7 +55,7 @@ class Functions:
     """The tools of one list, by their names in a program.
 
     A program may have been written for another list than the one that it runs with. So each tool has a long name with
-    a digest of its own, and `get_item` stands for `get-item` only where no other tool could have been meant.
+    a digest of its own, and a short name that several tools share stands for none of them.
     """
 
     def __init__(self, listed: ToolList) -> None:
@@ -73,9 +73,8 @@ class Functions:
                 digest = hashlib.sha256(tool.encode(errors="surrogatepass")).hexdigest()[:6]
                 long = self._names[tool] = scope.claim(f"{short.rstrip('_')}_{digest}")
                 self._tools[long] = tools[tool]
-                if tool == short or (len(sharing) == 1 and not listed.is_partial):
-                    self._tools[short] = tools[tool]
-                    self._names[tool] = short if len(sharing) == 1 else long
+                if len(sharing) == 1 and (tool == short or not listed.is_partial):
+                    self._tools[short], self._names[tool] = tools[tool], short
 
     def stubs_for(self, code: str, left_out: frozenset[str]) -> Stubs:
         """The stubs of the functions whose names occur in a program. `left_out` are names of tools."""

@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from duplex_mcp.protocol.jsonrpc import JSONObject, copy_json
-from duplex_mcp.protocol.names import with_underscores
+from duplex_mcp.protocol.names import contested_name, with_underscores
 from duplex_mcp.protocol.validation import describe_problems
 from duplex_mcp.protocol.values import to_json_data
 from duplex_mcp.server.features.base import Visible
@@ -121,6 +121,15 @@ class _Match(NamedTuple):
     def is_exact(self) -> bool:
         return not _WILDCARD.search(self.key)
 
+    def specificity(self) -> tuple[bool, int]:
+        return self.is_exact, len(_WILDCARD.sub("", self.key))
+
+    def restrictions(self) -> Self:
+        """The rule without what it permits or renames, for a tool that it may or may not have been meant for."""
+        given = {field: getattr(self.rule, field) for field in self.rule.model_fields_set - {"name", "description"}}
+        kept = {field: value for field, value in given.items() if value != ToolRule.model_fields[field].default}
+        return self._replace(rule=ToolRule.model_construct(**kept))
+
 
 _WILDCARD = re.compile(r"[*?]")
 _RULES = TypeAdapter(dict[str, ToolRule], config=ConfigDict(hide_input_in_errors=True))
@@ -165,7 +174,7 @@ class ToolRules:
             key = self._key_for(key)
             matches.append(_Match(key, _compiled(key), rule))
         # The most specific comes last, and so has the last word.
-        matches.sort(key=lambda each: (each.is_exact, len(_WILDCARD.sub("", each.key))))
+        matches.sort(key=_Match.specificity)
         self._matches = matches
         self._exact: dict[str, list[_Match]] = {}
         self._patterns = [each for each in matches if not each.is_exact]
@@ -200,6 +209,13 @@ class ToolRules:
             raise ValueError(f"The rules {first!r} and {key!r} both give the name {rule.name!r}")
 
     def _matching(self, name: str) -> list[_Match]:
+        own = self._naming(name)
+        if shared := contested_name(name):  # a tool must not slip its rules when another comes to share its name
+            inherited = [each.restrictions() for each in self._naming(shared) if each not in own]
+            return sorted([*inherited, *own], key=_Match.specificity)
+        return own
+
+    def _naming(self, name: str) -> list[_Match]:
         return [*(each for each in self._patterns if each.pattern.fullmatch(name)), *self._exact.get(name, ())]
 
     # Names
