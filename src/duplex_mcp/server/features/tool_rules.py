@@ -185,6 +185,8 @@ class ToolRules:
         self._pattern_origins = [(_compiled(name), key) for key, name in renames]
         self.has_visible = any(each.rule.visible for each in matches)
         self._changed: dict[str, tuple[JSONObject, ChangedTool]] = {}
+        self._matches_by_tool: dict[str, list[_Match]] = {}
+        """Kept only for the source's real tools, since a call looks its rules up several times."""
         self._unmatched = {(each.key, name) for each in matches for name in (None, *each.rule.arguments)}
         self._reported: set[str] = set()
 
@@ -209,6 +211,8 @@ class ToolRules:
             raise ValueError(f"The rules {first!r} and {key!r} both give the name {rule.name!r}")
 
     def _matching(self, name: str) -> list[_Match]:
+        if (kept := self._matches_by_tool.get(name)) is not None:
+            return kept
         own = self._naming(name)
         if shared := contested_name(name):  # a tool must not slip its rules when another comes to share its name
             inherited = [each.restrictions() for each in self._naming(shared) if each not in own]
@@ -280,6 +284,8 @@ class ToolRules:
         if kept is None or (kept[0] is not entry and kept[0] != entry):
             if len(self._changed) >= TOOLS_KEPT:
                 self._changed.clear()
+                self._matches_by_tool.clear()
+            self._matches_by_tool[name] = self._matching(name)
             entry = entry if is_constant else copy_json(entry)  # its provider may change it in place
             kept = self._changed[name] = entry, self._change(entry, is_builtin)
         return kept[1]
