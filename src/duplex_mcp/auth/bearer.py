@@ -113,7 +113,7 @@ class BearerAuth:
     def logins_on(self, server: "ProtectedServer") -> "Logins | None":
         """Called by a Server that is given this. None where the logins are another authorization server's."""
         if isinstance(self._verify, NamedTokens):
-            self._verify._servers.append(server)
+            self._verify.remember_ids_in(server)
         return None
 
     def with_implied_scopes(self, principal: Principal) -> Principal:

@@ -53,7 +53,7 @@ class NamedTokens:
         self, tokens: Mapping[str, str], *, scopes: Iterable[str] = (), ids: Mapping[str, str] | None = None
     ) -> None:
         self._scopes = frozenset(as_tuple(scopes))
-        self._servers: list[ProtectedServer] = []
+        self._servers: dict[ProtectedServer, str] = {}
         self._users: dict[bytes, _User] = {}
         self.replace(tokens, ids=ids)
 
@@ -76,6 +76,10 @@ class NamedTokens:
             users[user.digest] = known if (known := self._users.get(user.digest)) and known == user else user
         self._users = users
 
+    def remember_ids_in(self, server: "ProtectedServer", *, gateway: str = "") -> None:
+        """Called for each server that these tokens open. `gateway` tells apart those that share a backend."""
+        self._servers[server] = gateway
+
     def find(self, token: str) -> Principal | None:
         """The holder of a token. It is looked up by its digest, so the time taken tells nothing of any token."""
         user = self._users.get(_digest(token))
@@ -90,7 +94,7 @@ class NamedTokens:
                 user.checked_until = time.monotonic() + RENEW_SECONDS
             for server in [each for each in self._servers if each.services]:
                 try:
-                    await _record_holder(user, server.backend)
+                    await _record_holder(user, server.backend, self._servers[server])
                 except MCPError as error:
                     # An outage shuts nobody out. It gives no access either, since the id alone decides that.
                     if error.code == FORBIDDEN:
@@ -114,9 +118,10 @@ def default_id(name: str, token: str) -> str:
     return _holder_id(name, _digest(token.strip()))
 
 
-async def _record_holder(user: _User, values: "ValueStore") -> None:
+async def _record_holder(user: _User, values: "ValueStore", gateway: str) -> None:
     """Put a user's id last among those that have used their name, unless that might part them from their state."""
-    key, default = f"named-token:1:{_digest(user.name).hex()}", _holder_id(user.name, user.digest)
+    key = f"named-token:1:{_digest(user.name).hex()}" + (f":{_digest(gateway).hex()}" if gateway else "")
+    default = _holder_id(user.name, user.digest)
     id = user.id or default
     while True:
         old = await values.get(key)

@@ -187,7 +187,7 @@ def test_each_option_of_a_provider_is_a_key_or_needs_python():
         options = {
             name for name, each in inspect.signature(provider).parameters.items() if each.kind == each.KEYWORD_ONLY
         }
-        assert options - model.model_fields.keys() <= needs_python | {"inherit_env", "_machine_key"}
+        assert options - model.model_fields.keys() <= needs_python | {"inherit_env", "_machine_key", "_gateway"}
 
 
 def test_an_entry_wins_over_the_flags_and_roots_are_shared_only_with_one_user(read):

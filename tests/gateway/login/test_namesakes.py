@@ -13,6 +13,8 @@ from duplex_mcp.gateway import Proxy
 from duplex_mcp.gateway.config.builder import build
 from duplex_mcp.gateway.config.reader import read_gateway_file
 from duplex_mcp.gateway.config.reload import apply_change
+from duplex_mcp.gateway.login.store import user_key
+from duplex_mcp.gateway.options import digest
 from duplex_mcp.protocol.errors import UNAVAILABLE
 from duplex_mcp.server.caller import owner_of
 from duplex_mcp.server.server import state_of
@@ -92,7 +94,7 @@ async def test_a_login_at_an_upstream_stays_with_its_id(company, issuer, way, ca
         assert await names(client) == ["tracker_sign_in"]
         assert (WHY in await error_of(client, "tracker_whoami")) is (way == "restart")
     assert await company.account("a-third", "second") == "second"
-    assert await company.gateway.sources["tracker"].sign_out("ann") == 1  # the first login is gone
+    assert await company.gateway.sources["tracker"].sign_out("ann") == (1 if way == "reload" else 2)
 
 
 @pytest.mark.parametrize("how", ["removed", "removed with the upstream", "replaced in two steps"])
@@ -111,6 +113,46 @@ async def test_a_reload_revokes_the_logins_of_a_user_who_has_left(company, issue
     await company.change("restart", ann={"token": OLD})
     assert await company.gateway.sources["tracker"].sign_out("ann") == 0
     assert await company.account(BOB["token"]) == "bob"
+
+
+@pytest.mark.parametrize("token", [NEW, OLD], ids=["a namesake", "the same user"])
+async def test_gateways_on_one_redis_leave_each_others_users_alone(company, issuer, token, caplog):
+    async with AsyncExitStack() as stack:
+        other = Company(company.upstream, company.redis_url, company.file.with_name("other.json"), stack)
+        await company.change("restart", ann={"token": OLD})
+        await other.change("restart", ann={"token": token})
+        assert await company.account(OLD, "first") == "first"
+        theirs = await other.account(token, "second" if token == NEW else None)
+        assert (theirs, await company.account(OLD)) == ("second" if token == NEW else "first", "first")
+
+        await company.change("reload")
+        assert (await other.account(token), accounts(issuer)) == (theirs, {theirs})
+        assert ("other.json uses that login" in caplog.text) is (token == OLD)
+        await other.change("reload")
+        assert accounts(issuer) == set()
+
+
+async def test_a_slip_or_a_rotation_that_is_rolled_back_costs_no_login(company, issuer):
+    ann = {"token": OLD, "id": "ann-1"}
+    await company.change("restart", ann=ann)
+    assert await company.account(OLD, "ann") == "ann"
+    for slip in (ann | {"id": "ann1"}, {"token": OLD}, {"token": NEW}, ann | {"token": NEW}):
+        await company.change("reload", ann=slip)
+        await company.change("reload", ann=ann)
+        assert await company.account(OLD) == "ann"
+    await company.change("reload")
+    assert accounts(issuer) == set()
+
+
+async def test_the_stored_gateways_of_version_1_are_read(company, issuer, caplog):
+    await company.change("restart", ann={"token": OLD})
+    await company.account(OLD, "ann")
+    upstream = digest(json.dumps(["tracker", company.upstream, None]))
+    key = f"gateway-login:1:{upstream}:gateways:{user_key(owner_of(NamedTokens({'ann': OLD}).find(OLD)))}"
+    stored = b'{"https://other.example.com/mcp": 99999999999.0, "/gone.yaml": 1.0}'
+    await state_of(company.gateway.server).backend.put(key, stored, ttl=60)
+    await company.change("reload")
+    assert accounts(issuer) == {"ann"} and "https://other.example.com/mcp uses that login" in caplog.text
 
 
 async def test_a_store_and_an_upstreams_state_stay_with_their_id(serve):

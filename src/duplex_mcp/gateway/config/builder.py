@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from duplex_mcp.extensions.audit import Audit
 from duplex_mcp.gateway.config import models
-from duplex_mcp.gateway.config.values import Entry, GatewayConfig
+from duplex_mcp.gateway.config.values import Entry, GatewayConfig, gateway_id
 from duplex_mcp.limits import Limits
 from duplex_mcp.server.extension import Extension
 from duplex_mcp.server.features.base import Provider
@@ -69,7 +69,7 @@ def build(config: GatewayConfig, *, limits: Limits | None = None) -> Gateway:
         extensions=[audit, *extensions.values()],
     )
     if users:
-        users.tokens._servers = [state_of(server)]  # with `login` or `jwt`, they are not the server's verifier
+        users.tokens.remember_ids_in(state_of(server), gateway=gateway_id(config.path, settings.url))
     sources = {key: entry.source.make(key) for key, entry in config.entries.items()}
     for key, entry in config.entries.items():
         try:

@@ -18,7 +18,7 @@ from duplex_mcp.client.config.variables import Syntax, Variables
 from duplex_mcp.client.transports.stdio import child_environment
 from duplex_mcp.gateway.config import models
 from duplex_mcp.gateway.config.layout import Layout, check_spelling, place_of
-from duplex_mcp.gateway.config.values import Entry, GatewayConfig, Source
+from duplex_mcp.gateway.config.values import Entry, GatewayConfig, Source, gateway_id
 from duplex_mcp.gateway.login.options import UpstreamLogin
 from duplex_mcp.limits import Limits
 from duplex_mcp.net import is_loopback
@@ -228,7 +228,8 @@ class _Reader:
         if login := chosen.pop("login", None):
             url_of_gateway = _expanded(self.layout.settings.url, "url", self.file.variables)
             key = self.machine_key() if self.machine_key and not self.layout.settings.secret_keys else None
-            chosen["login"] = UpstreamLogin(gateway_url=url_of_gateway, _machine_key=key, **login.given())
+            id = gateway_id(self.path, url_of_gateway)
+            chosen["login"] = UpstreamLogin(gateway_url=url_of_gateway, _machine_key=key, _gateway=id, **login.given())
         return Source("server", server.target, options | chosen)
 
     def _without_secrets(self, name: str, source: Source, settings: models.Settings) -> Source:

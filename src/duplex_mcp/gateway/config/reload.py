@@ -94,6 +94,7 @@ async def apply_change(gateway: Gateway, old: GatewayConfig, new: GatewayConfig)
     _replace_entries(gateway, old, new, services)
     if gateway.users and new.settings.auth:
         gateway.users.replace(new.settings.auth)
+    departed = gateway.users.take_departed() if gateway.users else set()
     if old.settings.audit != new.settings.audit:
         gateway.audit.switch(**audit_options(new.settings))
     for key in _changed_extensions(old, new):
@@ -106,28 +107,27 @@ async def apply_change(gateway: Gateway, old: GatewayConfig, new: GatewayConfig)
         catalog.changed(kind)
     services.messenger.receive({"type": RIGHTS_CHANGED})
     await asyncio.gather(*(_stop_if_refused(call, gateway, services) for call in services.calls))
-    if old.settings.auth and new.settings.auth:
-        from duplex_mcp.gateway.config.users import departures
-
-        names = list(departures(old.settings.auth, new.settings.auth))
+    if departed:
         upstreams += [each for each in options_in(catalog) if not any(each is known for known in upstreams)]
-        await asyncio.gather(*(_sign_out(names, each, services) for each in upstreams if each.login and names))
+        await asyncio.gather(*(_sign_out(departed, each, services) for each in upstreams if each.login))
 
 
-async def _sign_out(names: list[list[str]], upstream: ProxyOptions, services: Services) -> None:
-    """Revoke and delete the logins under these names, except those of the owners that are listed for each."""
+async def _sign_out(owners: set[str], upstream: ProxyOptions, services: Services) -> None:
+    """Revoke and delete these owners' logins, except any that another gateway on the same backend uses."""
     from duplex_mcp.gateway.login.logins import Logins
-    from duplex_mcp.gateway.login.store import LoginStore, subject_of
+    from duplex_mcp.gateway.login.store import LoginStore, subject_of, user_key
 
-    for staying in names:
+    problem = "%r may still be signed in at %r. To end that, use `duplex-mcp logins revoke`: %s"
+    for owner in owners:
         try:
             # The upstream's own Proxy may not have started yet, or may have been removed with the user.
             store = LoginStore(upstream, services.backend, services.keyring, services.messenger.worker_id)
-            for user in await store.other_holders(*staying):
-                await Logins(upstream, store).withdraw(user, cause="your login was withdrawn")
+            if others := await store.end_use(user_key(owner)):
+                logger.warning(problem, subject_of(owner), upstream.name, f"the gateway {others[0]} uses that login")
+            else:
+                await Logins(upstream, store).withdraw(user_key(owner), cause="your login was withdrawn")
         except (MCPError, ValueError) as error:
-            problem = "%r may still be signed in at %r. Use `duplex-mcp logins revoke`: %s"
-            logger.error(problem, subject_of(staying[0]), upstream.name, error)
+            logger.error(problem, subject_of(owner), upstream.name, error)
 
 
 def _replace_entries(gateway: Gateway, old: GatewayConfig, new: GatewayConfig, services: Services) -> None:

@@ -2,8 +2,9 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 from duplex_mcp import auth
 from duplex_mcp.auth import BearerAuth, Groups, JWTVerifier, Login, NamedTokens
@@ -25,12 +26,24 @@ _OWN_KEYS = ("groups_claim", "admit")
 _UNEXPANDED = re.compile(r"\$[A-Z_][A-Z0-9_]*|%\w+%|\{(env|file):.*\}")
 
 
+class _Holder(NamedTuple):
+    name: str
+    id: str | None
+    token: str
+
+    @property
+    def owner(self) -> str:
+        return owner_of(Principal(self.name, issuer=ISSUER, holder_id=self.id or default_id(self.name, self.token)))
+
+
 class Users:
     """Who may enter, and their groups. `replace` takes effect at once, for every rule and every later request."""
 
     def __init__(self, settings: models.Auth) -> None:
         self.tokens = NamedTokens({})
         self.groups = Groups(name_of=self.name_of)
+        self._holders: set[_Holder] = set()
+        """Those who have had a token in this process, and are not known to have left."""
         self.replace(settings)
 
     def replace(self, settings: models.Auth) -> None:
@@ -54,8 +67,26 @@ class Users:
         except ValueError as error:
             raise ConfigError(f"auth.users: {error}") from None
         self._ids = ids
+        self._present = {name: _Holder(name, settings.users[name].id, token.strip()) for name, token in tokens.items()}
+        self._holders.update(self._present.values())
         admitted = issued.admit if issued and issued.admit is not None else [EVERYONE] if settings.jwt else []
         self._admitted = frozenset([*admitted, *settings.users])
+
+    def take_departed(self) -> set[str]:
+        """The owners whose name is gone, or is someone else's. Each is returned once.
+
+        A new token with no `id` decides nothing yet, and neither does a new `id` for a token that the user has had.
+        """
+        earlier = self._holders.difference(self._present.values())
+        staying = {
+            was.owner
+            for was in earlier
+            if (now := self._present.get(was.name)) and (not now.id or now.token == was.token)
+        }
+        staying |= {now.owner for was in earlier if (now := self._present.get(was.name))}
+        departed = {was for was in earlier if was.owner not in staying}
+        self._holders -= departed
+        return {was.owner for was in departed}
 
     def name_of(self, principal: Principal) -> str | None:
         """The name under which `users` lists a principal."""
@@ -73,24 +104,6 @@ class Users:
             token = caller.headers.get("authorization", "").partition(" ")[2].strip()
             return (now := self.tokens.find(token)) is not None and owner_of(now) == owner_of(caller.principal)
         return caller.principal is not None and self.admits(caller.principal)
-
-
-def departures(old: models.Auth, new: models.Auth) -> Iterator[list[str]]:
-    """For each name that a token's holder may have left, the owners under that name who have not.
-
-    A new token with no `id` decides nothing yet, and neither does a new `id` for the token that a user had.
-    """
-    for name, was in old.users.items():
-        now = new.users.get(name)
-        if was.token is None:
-            continue
-        if now is None or now.token is None:
-            ids = [""]  # which no holder has
-        elif now.id and (now.id, now.token) != (was.id, was.token):
-            ids = [now.id, default_id(name, now.token)]
-        else:
-            continue
-        yield [owner_of(Principal(name, issuer=ISSUER, holder_id=id)) for id in ids]
 
 
 def _id_of(name: str, user: models.User, *, has_provider: bool) -> tuple[str, str]:

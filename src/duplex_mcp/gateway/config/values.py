@@ -1,5 +1,6 @@
 """What a gateway's file says, with its variables replaced. Two values are equal if they would serve the same."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -71,3 +72,8 @@ class GatewayConfig:
     @property
     def has_upstream_logins(self) -> bool:
         return any(entry.source.options.get("login") for entry in self.entries.values())
+
+
+def gateway_id(path: Path, url: str | None) -> str:
+    """What replicas have in common, and other gateways on the same Redis do not. Nobody's access depends on it."""
+    return url or os.path.normpath(path)

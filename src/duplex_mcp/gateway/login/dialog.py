@@ -40,7 +40,7 @@ MAX_SIGN_INS = 2
 """For one call: the first, and one for a scope that the call then turns out to need."""
 
 _CODE_FORM = Form().string("code", title="Code")
-_NEW_TOKEN = " The earlier login under this name was made with another token for the gateway, so it is not used."
+_NEW_TOKEN = " Another login under this name was made with another token for the gateway, so it is not used."
 
 
 class SignInExtension(Extension):

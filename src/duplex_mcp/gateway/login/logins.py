@@ -237,15 +237,6 @@ class Logins:
             await self._tell_workers(user, login_id, "you have signed in anew")
         logger.info("%s signed in to the upstream server %r", link.shown_as, self.name)
         await self._tell_clients(owner)
-        await self._drop_other_holders(owner)
-
-    async def _drop_other_holders(self, owner: str) -> None:
-        """Their tokens are not revoked. They may be this user's own, and some providers would end the new ones too."""
-        with suppress(MCPError):  # the sign-in has succeeded, and what is left expires
-            for user in await self.store.other_holders(owner):
-                async with self.store.lock(user):
-                    await self.store.delete_login(user)
-                    await self._tell_workers(user, "", "")
 
     # Signing out
 

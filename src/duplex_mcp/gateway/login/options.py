@@ -46,6 +46,8 @@ class UpstreamLogin:
     dpop: bool = False
     _machine_key: str | None = field(default=None, repr=False)
     """What `duplex-mcp gateway` seals these logins with, and nothing else, where its file has no `secret_keys`."""
+    _gateway: str = field(default="", repr=False, compare=False)
+    """Which `duplex-mcp gateway` this is, among those that may share a backend."""
 
     def __post_init__(self) -> None:
         from duplex_mcp.client.oauth.discovery import url_option

@@ -110,6 +110,7 @@ class LoginStore:
         """Tokens are never offered to another URL than the one that they were given for."""
         self.backend = backend
         self._name = options.name
+        self._gateway = options.login._gateway
         self.keyring = keyring
         self._worker = worker
 
@@ -137,7 +138,8 @@ class LoginStore:
     async def add_login(self, login: UserLogin) -> None:
         """Keep it in place of the user's link, and of any earlier login."""
         user = user_key(login.owner)
-        await self._list_user(user, login.expires_at)
+        await self._list(self._key("users", user[0]), user, login.expires_at)
+        await self.note_use(login)
         await self.save_login(login)
         await self.delete_link(user)
 
@@ -161,6 +163,18 @@ class LoginStore:
 
     async def delete_login(self, user: str) -> None:
         await self.backend.delete(self._key("tokens", user))
+        await self.backend.delete(self._key("gateways", user))
+
+    async def note_use(self, login: UserLogin) -> None:
+        """Record that this gateway uses a login, so that another's reload does not end it."""
+        if self._gateway:
+            with suppress(MCPError):  # a full backend must not stop a call
+                await self._list(self._key("gateways", user_key(login.owner)), self._gateway, login.expires_at)
+
+    async def end_use(self, user: str) -> list[str]:
+        """Record that this gateway no longer uses a login. Returns the gateways that still do."""
+        key = self._key("gateways", user)
+        return await self._list(key, self._gateway, 0.0) if await self.backend.get(key) else []
 
     async def delete_link(self, user: str) -> None:
         if link := await self.link_of(user):
@@ -173,23 +187,25 @@ class LoginStore:
         shards = [await self.backend.get(self._key("users", shard)) for shard in {each[0] for each in start}]
         return [user for shard in shards for user in json.loads(shard or "{}") if user.startswith(start)]
 
-    async def other_holders(self, owner: str, *also: str) -> list[str]:
+    async def other_holders(self, owner: str) -> list[str]:
         """The keys of those who have a login under this user's issuer and subject, but with another `holder_id`."""
         found = []
         for user in await self.users(subject_of(owner)) if is_user(owner) else ():
             login = await self.login_of(user)
-            if login and login.owner not in (owner, *also) and _issuer_of(login.owner) == _issuer_of(owner):
+            if login and login.owner != owner and _issuer_of(login.owner) == _issuer_of(owner):
                 found.append(user)
         return found
 
-    async def _list_user(self, user: str, until: float) -> None:
-        backend, key, ttl = self.backend, self._key("users", user[0]), LOGIN_SECONDS
+    async def _list(self, key: str, member: str, until: float) -> list[str]:
+        """Set the time at which a member leaves a stored list. Returns those that have not left."""
+        backend, ttl = self.backend, LOGIN_SECONDS
         while True:
             old = await backend.get(key)
-            current = {each: end for each, end in json.loads(old or "{}").items() if end > time.time()}
-            new = json.dumps(current | {user: until}).encode()
+            ends = json.loads(old or "{}") | {member: until}
+            current = {each: end for each, end in ends.items() if end > time.time()}
+            new = json.dumps(current).encode()
             if await (backend.replace(key, old, new, ttl=ttl) if old else backend.add(key, new, ttl=ttl)):
-                return
+                return list(current)
 
     @asynccontextmanager
     async def lock(self, user: str) -> AsyncIterator[None]:
@@ -263,8 +279,10 @@ class LoginTokens:
         return login if login and login.id == self._login_id else None
 
     async def load(self, key: str) -> Mapping[str, object] | None:
-        login = await self.login()
-        return login.grant.model_dump() if login else None
+        if not (login := await self.login()):
+            return None
+        await self._store.note_use(login)
+        return login.grant.model_dump()
 
     async def save(self, key: str, record: Mapping[str, object] | None) -> None:
         login = await retry_while_unavailable(self.login, self._store.backend.limits)
