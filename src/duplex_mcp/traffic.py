@@ -17,5 +17,8 @@ class Observer(Protocol):
     def note_fields(self, names: Iterable[str]) -> None:
         """Learn of a form's fields whose answers are secret, which the protocol has no way to mark."""
 
+    def masked(self, text: str) -> str:
+        """Text that is printed beside the messages, without their secrets."""
+
 
 observer: Observer | None = None

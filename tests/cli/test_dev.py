@@ -241,6 +241,12 @@ def test_a_prompt_s_secret_is_in_neither_the_trace_nor_the_log(tmp_path, log_for
     assert "RuntimeError: It was ***" in printed and "Got ***" in printed and "hunter2" not in printed
 
 
+def test_the_trace_of_call_masks_what_the_server_s_process_logs(tmp_path):
+    (file := tmp_path / "shop.py").write_text(SECRET_PROMPT.replace("server.prompt", "server.tool"))
+    printed = cli("call", str(file), "greet", "word=hunter2", "--trace").stderr
+    assert "RuntimeError: It was ***" in printed and "Got ***" in printed and "hunter2" not in printed
+
+
 async def test_the_secret_arguments_of_every_kind_of_function_are_masked(monkeypatch):
     server, inner, lines = Server("shop"), Server("inner"), []
 

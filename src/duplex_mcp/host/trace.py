@@ -75,14 +75,17 @@ class Tracer:
                         self._secrets.masked(tool.entry)
                 memo[self] = True
 
+    def masked(self, text: str) -> str:
+        return self._secrets.text(text)
+
     def without_secrets(self, record: logging.LogRecord) -> logging.LogRecord:
         """The log is printed beside the messages, and may repeat their secrets. Any other record stays as it is."""
         with suppress(Exception):  # arguments that do not fit the format, which the handler reports
-            if (masked := self._secrets.text(text := record.getMessage())) != text:
+            if (masked := self.masked(text := record.getMessage())) != text:
                 record.msg, record.args = masked, ()
         if record.exc_info:
             text = logging.Formatter().formatException(record.exc_info)
-            if (masked := self._secrets.text(text)) != text:
+            if (masked := self.masked(text)) != text:
                 record.exc_info, record.exc_text = None, masked
         return record
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import IO, TypeAlias, cast
 
+from duplex_mcp import traffic
 from duplex_mcp.client.callbacks import resolve
 from duplex_mcp.client.timing import Background, Pacer, logger
 from duplex_mcp.client.transports.base import Inbox, Transport, check_density, too_large
@@ -63,8 +64,9 @@ async def _relay_lines(source: asyncio.StreamReader, callback: Callable[[str], o
     pacer = Pacer()
     while line := await _read_line(source):
         await pacer.step()
+        text = line.decode(errors="replace").rstrip("\r\n")
         try:
-            await resolve(callback(line.decode(errors="replace").rstrip("\r\n")))
+            await resolve(callback(traffic.observer.masked(text) if traffic.observer else text))
         except Exception:
             logger.exception("The stderr callback failed")
 
