@@ -43,10 +43,10 @@ async def test_every_tool_has_a_name_that_hosts_accept(connect, era):
     listed = [tool.name async for tool in client.iter_tools()]
     assert all(re.fullmatch("[A-Za-z0-9_-]{1,64}", name) for name in listed)
     assert len({await text(client, name) for name in listed}) == 2 * len(names)
-    assert await text(client, "git_a_c") == "git a.c"
+    assert [await text(client, name) for name in ("git_a_b", "git_a_c")] == ["git a_b", "git a.c"]
 
 
-async def test_a_new_tool_takes_neither_the_name_nor_the_rules_of_a_renamed_one(connect):
+async def test_a_renamed_tool_keeps_its_restrictions_when_another_takes_its_name(connect):
     upstream, server = Server("git"), Server("gateway")
     for name in ("a.b", "drop.all", "repo.delete", "x.allowed"):
         upstream.tool(saying(name), name=name)
@@ -57,8 +57,7 @@ async def test_a_new_tool_takes_neither_the_name_nor_the_rules_of_a_renamed_one(
     assert await text(client, "a_b") == "a.b"
     for name in ("a_b", "drop_all", "repo_delete", "x_allowed"):
         upstream.tool(saying(name), name=name)
-    assert [await text(client, tool.name) async for tool in client.iter_tools()] == ["a.b", "a_b"]
-    assert "Unknown tool" in (await refusal(client.call_tool("a_b"))).message
+    assert [await text(client, tool.name) async for tool in client.iter_tools()] == ["a.b", "a_b", "x_allowed"]
 
 
 def database(name):

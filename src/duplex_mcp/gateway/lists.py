@@ -34,7 +34,7 @@ from duplex_mcp.protocol.errors import (
 from duplex_mcp.protocol.headers import parameter_headers
 from duplex_mcp.protocol.json_limits import size_in_memory
 from duplex_mcp.protocol.jsonrpc import META_PARTIAL, JSONObject, dump
-from duplex_mcp.protocol.names import MAX_NAME_LENGTH, name_with_digest, uncontested_names
+from duplex_mcp.protocol.names import MAX_NAME_LENGTH, name_with_digest, valid_names
 from duplex_mcp.protocol.uris import normal_uri
 from duplex_mcp.server.features.base import KEY_FIELDS, Definition, FeatureKind
 from duplex_mcp.server.features.uri_template import Template, TemplateIndex
@@ -99,7 +99,7 @@ class FeatureList:
         self.by_own_name: dict[str, Entry] = {}
         self.pages: set[str] = set()
         """The URIs of the pages of its tools' apps, which need not be listed as resources."""
-        names = uncontested_names((each["name"] for each in definitions), naming.limit) if kind == "tool" else {}
+        names = valid_names((each["name"] for each in definitions), naming.limit) if kind == "tool" else {}
         for data in definitions:
             entry: Entry | None = Entry(kind, data, data["name"])
             if kind == "tool":

@@ -26,28 +26,18 @@ def valid_names(names: Iterable[str], limit: int) -> dict[str, str]:
     plain = {name: _INVALID.sub("_", name) for name in names}
     uses = Counter(plain.values())
 
-    def is_enough(name: str) -> bool:
-        return 0 < len(plain[name]) <= limit and (plain[name] == name or (name.isascii() and uses[plain[name]] == 1))
+    def valid(name: str) -> str:
+        if 0 < len(plain[name]) <= limit and (plain[name] == name or (name.isascii() and uses[plain[name]] == 1)):
+            return plain[name]
+        if name.isascii() and 0 < len(plain[name]) <= limit - _CLASH_SUFFIX_LENGTH:
+            return plain[name] + _clash_suffix(_digest(name)[:6])
+        return name_with_digest(name, limit)
 
-    return {name: plain[name] if is_enough(name) else name_with_digest(name, limit) for name in plain}
-
-
-def uncontested_names(names: Iterable[str], limit: int) -> dict[str, str]:
-    """Like `valid_names`, for a list that may change: where `a.b` and `a_b` clash, each gets a suffix.
-
-    Otherwise a new tool `a_b` would get the calls of whoever last saw `a.b` under that name.
-    """
-    valid = valid_names(names, limit)
-    plain = {name: _INVALID.sub("_", name) for name in valid if name.isascii()}
-    uses = Counter(plain.values())
-    for name, shared in plain.items():
-        if uses[shared] > 1 and len(shared) + _CLASH_SUFFIX_LENGTH <= limit:
-            valid[name] = shared + _clash_suffix(_digest(name)[:6])
-    return valid
+    return {name: valid(name) for name in plain}
 
 
 def contested_name(name: str) -> str | None:
-    """The name that a tool would have without a clash, if `uncontested_names` gave it a suffix."""
+    """The name that a tool would have without a clash, if `valid_names` gave it a suffix."""
     suffix = name[-_CLASH_SUFFIX_LENGTH:]
     return name.removesuffix(suffix) if suffix.startswith("_") and suffix == _clash_suffix(suffix[1:7]) else None
 
