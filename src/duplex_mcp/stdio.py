@@ -53,6 +53,11 @@ def serve_stdio(server: Server) -> None:
             except SystemExit as error:  # asyncio stops the loop for it, but only the task that raised it has ended
                 if not serving.done():
                     logging.getLogger("duplex_mcp").error("A task raised %r, which does not stop the server", error)
+            except KeyboardInterrupt:  # `run` makes SIGTERM raise it during the start
+                if not serving.cancelling() and serving.cancel():  # or the closing loop would cancel tasks in no order
+                    with suppress(asyncio.CancelledError):
+                        runner.run(wait())
+                raise
         serving.result()
 
 

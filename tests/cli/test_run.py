@@ -108,6 +108,38 @@ def test_a_signal_during_the_start_undoes_it_in_order_and_quietly(tmp_path):
     assert (done.returncode, done.stdout, done.stderr) == (0, "server stopped\ndatabase closed\n", "")
 
 
+STOPPED_AT_STDIO_START = """
+import asyncio, contextlib, signal
+from duplex_mcp import Server
+
+@contextlib.asynccontextmanager
+async def outer(server):
+    try:
+        yield
+    finally:
+        print("outer closed")
+
+@contextlib.asynccontextmanager
+async def inner(server):
+    try:
+        asyncio.get_running_loop().call_soon(signal.raise_signal, signal.SIGTERM)
+        await asyncio.Event().wait()
+        yield
+    finally:
+        await asyncio.sleep(0.01)
+        print("inner closed")
+
+server = Server("s", lifespan=outer)
+server.include(Server("inner", lifespan=inner))
+"""
+
+
+def test_sigterm_during_a_start_on_stdio_undoes_it_in_order(tmp_path):
+    (file := tmp_path / "slow.py").write_text(STOPPED_AT_STDIO_START)
+    done = cli("run", file, "--stdio")
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "inner closed\nouter closed\n")
+
+
 async def test_a_second_interrupt_does_not_wait():
     with running(WORKSHOP) as process:
         async with Client(process.url) as client:
