@@ -40,8 +40,10 @@ os.environ.pop("COLUMNS", None)
 
 @pytest.fixture(autouse=True)
 def default_log_level():
-    """An application with Litestar's default logging sets the root's level, which would reach the next test's log."""
+    """Litestar's default logging, and a command that runs in this process, set levels that the next test would get."""
     logging.getLogger().setLevel(logging.WARNING)
+    for name in ("duplex_mcp.access", "duplex_mcp.upstream"):
+        logging.getLogger(name).setLevel(logging.NOTSET)
 
 
 @pytest.fixture(params=[SESSION, STATELESS])
