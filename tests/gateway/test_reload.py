@@ -395,7 +395,9 @@ async def test_on_stdio(tmp_path):
 
 def test_closing_its_terminal_still_stops_it(tmp_path):
     gateway, (ours, theirs) = Running(tmp_path, {"one": ENTRY}), pty.openpty()
-    in_terminal = [sys.executable, "-c", "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"]
+    # Under nohup the gateway would inherit an ignored SIGHUP, and rightly outlive its terminal.
+    setup = "import os, signal, sys; signal.signal(signal.SIGHUP, signal.SIG_DFL); os.login_tty(0)"
+    in_terminal = [sys.executable, "-c", f"{setup}; os.execv(sys.argv[1], sys.argv[1:])"]
     with process_serving(*in_terminal, *CLI, "gateway", gateway.file, "--port", "{port}", stdin=theirs) as process:
         os.close(theirs)
         os.close(ours)
