@@ -34,7 +34,7 @@ from duplex_mcp.protocol.errors import (
 from duplex_mcp.protocol.headers import parameter_headers
 from duplex_mcp.protocol.json_limits import size_in_memory
 from duplex_mcp.protocol.jsonrpc import META_PARTIAL, JSONObject, dump
-from duplex_mcp.protocol.names import MAX_NAME_LENGTH, name_with_digest, valid_names
+from duplex_mcp.protocol.names import MAX_NAME_LENGTH, contested_name, name_with_digest, valid_names
 from duplex_mcp.protocol.uris import normal_uri
 from duplex_mcp.server.features.base import KEY_FIELDS, Definition, FeatureKind
 from duplex_mcp.server.features.uri_template import Template, TemplateIndex
@@ -85,6 +85,26 @@ class Naming(NamedTuple):
     taken: tuple[str, ...] = ()
     """The names of the tools that the gateway adds."""
 
+    def listed(self, own_name: str, valid: str) -> str:
+        """The name for a tool that `valid_names` calls `valid`. Raises ValueError if a clash hides it from rules."""
+        if valid == own_name and self._is_free(valid):
+            return valid
+        alone = valid_names([own_name], self.limit)[own_name]
+        with_digest = name_with_digest(own_name, self.limit)
+        usual = alone if self._is_free(alone) else with_digest
+        name = valid if self._is_free(alone) and self._is_free(valid) else with_digest
+        # An upstream that is itself a gateway may have added the suffix already.
+        has_clashed = name != usual or contested_name(own_name)
+        if has_clashed and not contested_name(name):
+            raise ValueError(
+                "Its name clashes with another tool's, and cannot take the suffix by which it would keep its rules. "
+                "Rename one of the two in the upstream, or give the upstream a shorter prefix, unlike any other."
+            )
+        return name
+
+    def _is_free(self, name: str) -> bool:
+        return not name.startswith(self.reserved) and name not in self.taken
+
 
 class FeatureList:
     """One kind of an upstream's features, by name, URI or URI template. It is never changed, so owners can share it."""
@@ -112,11 +132,10 @@ class FeatureList:
         own_name = data["name"]
         try:
             parameter_headers(data["inputSchema"])
+            name = naming.listed(own_name, name)
         except ValueError as error:
             logger.warning("Left out the tool %.100r: %.500s", own_name, error)
             return None
-        if name.startswith(naming.reserved) or name in naming.taken:
-            name = name_with_digest(own_name, naming.limit)
         if name != own_name:
             data["name"], data["title"] = name, data.get("title") or own_name
         if page := page_of(data):

@@ -214,10 +214,18 @@ class ToolRules:
         if (kept := self._matches_by_tool.get(name)) is not None:
             return kept
         own = self._naming(name)
-        if shared := contested_name(name):  # a tool must not slip its rules when another comes to share its name
-            inherited = [each.restrictions() for each in self._naming(shared) if each not in own]
-            return sorted([*inherited, *own], key=_Match.specificity)
-        return own
+        if not (shared := contested_name(name)):
+            return own
+        # A tool must not slip its rules when another comes to share its name. So they keep their order, and a pattern
+        # that fits only because of the suffix overrides them only to disable it.
+        usual = self._naming(shared)
+        added = [each.restrictions() for each in own if not each.is_exact and each not in usual]
+        return [
+            *(each for each in added if each.rule.enabled),
+            *(each if each in own else each.restrictions() for each in usual),
+            *(each for each in added if not each.rule.enabled),
+            *self._exact.get(name, ()),
+        ]
 
     def _naming(self, name: str) -> list[_Match]:
         return [*(each for each in self._patterns if each.pattern.fullmatch(name)), *self._exact.get(name, ())]
@@ -240,8 +248,14 @@ class ToolRules:
         return bool(_last(self._matching(name), "enabled"))
 
     def clash(self, name: str) -> str | None:
-        """Why the tool cannot have its name, if a rule gives that to another."""
+        """Why the tool cannot have its name, if a rule gives that to another or rules further out would miss it."""
         new_name = self.new_name(name)
+        shared = contested_name(name)
+        if shared and name not in self._exact and contested_name(new_name) != self.new_name(shared):
+            return (
+                f"Two tools of {self._label} share the name {shared!r}, which a rule changes, so rules for the new "
+                f"name would miss one of them. Give {name!r} a rule of its own, with a `name` or to disable it."
+            )
         if (holder := self.own_name(new_name)) == name:
             return None
         return (

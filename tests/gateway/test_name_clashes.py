@@ -1,0 +1,120 @@
+"""A tool that is listed under a simplified name keeps its rules, or is left out, when another takes that name."""
+
+import pytest
+
+from duplex_mcp import MCPError, Principal, Server
+from duplex_mcp.gateway import Proxy
+from tests.gateway.gateways import STATELESS, text
+
+OFF, ON = {"enabled": False}, {"enabled": True}
+FIXED = {"arguments": {"path": {"value": "fixed"}}}
+RESTRICTIONS = {"enabled": OFF, "confirm": {"confirm": True}, "arguments": FIXED, "scopes": {"scopes": ["admin"]}}
+
+
+def add(upstream, name):
+    def tool(path: str = "free") -> str:
+        return f"{name} {path}"
+
+    upstream.tool(tool, name=name)
+
+
+def having(*names):
+    upstream = Server("git")
+    for name in names:
+        add(upstream, name)
+    return upstream
+
+
+def including(source, **options):
+    server = Server("gateway")
+    server.include(source, **options)
+    return server
+
+
+async def names_by_title(client):
+    return {tool.title: tool.name async for tool in client.iter_tools()}
+
+
+async def answers(client):
+    """What the listed tools say to a caller who has no scopes and confirms nothing."""
+    found = set()
+    for name in [tool.name async for tool in client.iter_tools()]:
+        try:
+            found.add(await text(client, name))
+        except MCPError:
+            continue
+    return found
+
+
+@pytest.mark.parametrize("room", [11, 10, 9, 0, -1])
+@pytest.mark.parametrize("prefix", [None, "git"])
+@pytest.mark.parametrize("is_exact", [True, False])
+@pytest.mark.parametrize("restriction", RESTRICTIONS)
+async def test_a_name_of_any_length_keeps_its_restrictions(connect, restriction, is_exact, prefix, room):
+    start = f"{prefix}_" if prefix else ""
+    dotted = "a." + "b" * (64 - len(start) - room - 3) + "z"
+    upstream = having(dotted)
+    unruled = await connect(including(Proxy(upstream), prefix=prefix), STATELESS)
+    listed = (await names_by_title(unruled))[dotted].removeprefix(start)
+    rules = {listed if is_exact else "*" + listed[-4:]: RESTRICTIONS[restriction]}
+    server = including(Proxy(upstream), prefix=prefix, tools=rules)
+    client = await connect(server, STATELESS, principal=Principal("ann"))
+    assert f"{dotted} free" not in await answers(client)
+    add(upstream, dotted.replace(".", "_"))
+    found = await answers(client)
+    assert f"{dotted} free" not in found
+    assert (f"{dotted} fixed" in found) == (restriction == "arguments" and not 0 <= room < 11)
+
+
+async def test_a_tool_with_no_room_for_the_suffix_is_left_out_with_the_way_out(connect, caplog):
+    dotted, plain = "a." + "b" * 50, "a_" + "b" * 50
+    upstream = having(dotted, plain)
+    assert await answers(await connect(including(Proxy(upstream), prefix="git"), STATELESS)) == {f"{plain} free"}
+    assert f"Left out the tool {dotted!r}" in caplog.text
+    assert "shorter prefix" in caplog.text
+    assert len(await answers(await connect(including(Proxy(upstream)), STATELESS))) == 2
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        {"*": OFF, "a_b_*": ON},
+        {"a_*": ON, "*_b": OFF},
+        {"*": {"confirm": True}, "a_b_*": {"confirm": False}},
+        {"*": FIXED, "a_b_*": {"arguments": {"path": {"description": "Any path"}}}},
+    ],
+)
+async def test_the_suffix_gains_a_tool_nothing_from_a_pattern(connect, rules):
+    upstream = having("a.b")
+    client = await connect(including(Proxy(upstream), tools=rules), STATELESS)
+    assert "a.b free" not in await answers(client)
+    add(upstream, "a_b")
+    assert "a.b free" not in await answers(client)
+
+
+async def test_a_pattern_can_disable_only_the_tool_with_the_suffix(connect):
+    server = including(Proxy(having("a.b", "a_b")), tools={"*": ON, "a_b_*": OFF})
+    assert await answers(await connect(server, STATELESS)) == {"a_b free"}
+
+
+async def test_a_suffix_that_looks_like_another_prefix_loses_no_rule(connect):
+    server = including(Proxy(having("a.b", "a_b")), prefix="git", tools={"a_b": OFF})
+    server.include(Proxy(having("other")), prefix="git_a_b")
+    assert await answers(await connect(server, STATELESS)) == {"other free"}
+
+
+async def test_a_second_gateway_with_no_room_for_the_suffix_loses_no_rule(connect):
+    dotted, plain = "a." + "b" * 50, "a_" + "b" * 50
+    server = including(Proxy(including(Proxy(having(dotted, plain)))), prefix="git", tools={plain: OFF})
+    assert await answers(await connect(server, STATELESS)) == set()
+
+
+@pytest.mark.parametrize(("key", "name"), [("a_b", "a_b_old"), ("*", "*_old")])
+async def test_a_rule_further_out_holds_for_a_tool_that_was_renamed(connect, caplog, key, name):
+    upstream, rename = having("a.b", "a_b"), {key: {"name": name}}
+    server = including(including(Proxy(upstream), tools=rename), tools={"a_b_old": OFF})
+    assert await answers(await connect(server, STATELESS)) == set()
+    suffixed = (await names_by_title(await connect(including(Proxy(upstream)), STATELESS)))["a.b"]
+    assert f"Give {suffixed!r} a rule of its own" in caplog.text
+    server = including(Proxy(upstream), tools={**rename, suffixed: {"name": "dotted"}})
+    assert await text(await connect(server, STATELESS), "dotted") == "a.b free"
