@@ -70,6 +70,52 @@ async def test_the_calls_of_one_session_run_together(connect):
     assert await asyncio.gather(*(text(client, "ask", {"who": who}) for who in "ab")) == ["accept"] * 2
 
 
+async def waiting_call(client, **options):
+    """A running call. A question of the session's next call goes on its stream, since the server names neither."""
+    started = asyncio.Event()
+    call = asyncio.create_task(text(client, "wait", on_progress=lambda _: started.set(), **options))
+    await started.wait()
+    return call
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+async def test_a_question_is_not_lost_when_another_call_of_its_session_ends(connect, stack, redis_server, workers):
+    network = redis_server.over_slow_network(lambda command: 0.1 if b"elicitation/create" in command else 0)
+    url = await stack.enter_async_context(network)
+    client = await connect([gateway(BARE, backend=url) for _ in range(workers)], SESSION, on_elicit=lambda request: {})
+    for _ in range(workers):
+        await client.ping()  # each worker gets its turn to take the first call
+        other = await waiting_call(client)
+        assert await text(client, "ask", {"who": "me", "ends_waits": True}) == "accept"
+        assert await other == "waited"
+
+
+@pytest.mark.parametrize("revision", ["2025-06-18", SESSION])
+@pytest.mark.parametrize("options", [{}, {"principal": ANN}], ids=["HTTP", "in memory"])
+async def test_a_question_is_not_taken_for_that_of_another_call_of_its_session(connect, revision, options):
+    async def answer(request):
+        other.cancel()
+        await asyncio.wait([other])
+        return {}
+
+    client = await connect(gateway(BARE), revision, on_elicit=answer, **options)
+    other = await waiting_call(client, on_elicit=lambda request: {"action": "decline"})
+    assert await text(client, "ask", {"who": "me"}, timeout=10) == "accept"
+
+
+async def test_a_question_that_came_with_another_call_gives_up_its_turn(connect):
+    async def answer(request):
+        counted.append(await text(second, "count", timeout=10))
+        return {}
+
+    server, counted = gateway(BARE), []
+    first = await connect(server, SESSION, user="ann", on_elicit=answer)
+    second = await connect(server, SESSION, user="ann")
+    other = await waiting_call(first)
+    assert await text(first, "ask", {"who": "me", "ends_waits": True}) == "accept"
+    assert (await other, counted) == ("waited", ["1"])
+
+
 async def test_a_cancelled_calls_late_question_reaches_no_stranger(connect):
     server, started, asked = gateway(BARE, stateful=False), asyncio.Event(), []
     first = await connect(server, STATELESS, on_elicit=lambda request: {})

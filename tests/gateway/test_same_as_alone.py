@@ -80,6 +80,11 @@ async def test_a_script_gives_the_same_as_on_a_private_copy(sdk, connect, stack,
     expected = await asyncio.gather(*map(alone, OWNERS))
     for owner, results in zip(OWNERS, expected, strict=True):  # the private copy did keep notes and answers
         assert f"{owner}:{owner}-" in results[-1][0][0][0]["text"]
-    for workers in ([gateway(target, **options)], [gateway(target, backend=redis.url, **options) for _ in range(2)]):
+    rng = random.Random(sdk)
+    url = await stack.enter_async_context(redis.over_slow_network(lambda _: rng.choice([0] * 8 + [0.002, 0.01])))
+    for workers in ([gateway(target, **options)], [gateway(target, backend=url, **options) for _ in range(2)]):
         clients = {owner: await clients_of(owner, workers) for owner in OWNERS}
-        assert await asyncio.gather(*(run(scripts[owner], clients[owner]) for owner in OWNERS)) == expected
+        results = await asyncio.gather(*(run(scripts[owner], clients[owner]) for owner in OWNERS))
+        for owner, steps, expected_steps in zip(OWNERS, results, expected, strict=True):
+            for number, (step, expected_step) in enumerate(zip(steps, expected_steps, strict=True)):
+                assert step == expected_step, f"{owner}'s step {number}, with {len(workers)} workers"

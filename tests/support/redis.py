@@ -1,10 +1,12 @@
 """A real redis-server for tests."""
 
+import asyncio
 import shutil
 import signal
 import subprocess
 import tempfile
 import time
+from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 
 import redis
@@ -36,6 +38,23 @@ class RedisServer:
     def client(self):
         """A blocking redis-py client, for looking at what is stored. Use it as a context manager."""
         return redis.Redis("127.0.0.1", self.port, password=self._password, retry=Retry(NoBackoff(), 0))
+
+    @asynccontextmanager
+    async def over_slow_network(self, seconds_for):
+        """Gives a URL at which each command is `seconds_for(its bytes)` late, so other connections overtake it."""
+
+        async def carry(reader, writer, delay):
+            with suppress(OSError), closing(writer):
+                while data := await reader.read(1 << 16):
+                    await asyncio.sleep(delay(data))
+                    writer.write(data)
+
+        async def link(reader, writer):
+            replies, commands = await asyncio.open_connection("127.0.0.1", self.port)
+            await asyncio.gather(carry(reader, commands, seconds_for), carry(replies, writer, lambda _: 0))
+
+        async with await asyncio.start_server(link, "127.0.0.1", 0) as listener:
+            yield f"redis://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
 
     def start(self):
         self._folder = self._folder or Path(tempfile.mkdtemp(prefix="redis-"))

@@ -36,6 +36,7 @@ from duplex_mcp.protocol.errors import (
 from duplex_mcp.protocol.json_limits import held_size
 from duplex_mcp.protocol.jsonrpc import (
     META_CALL_TOKEN,
+    UNKNOWN_CALL,
     EnvelopeError,
     JSONObject,
     Notification,
@@ -187,7 +188,7 @@ class PendingCalls:
             token = meta.pop(META_CALL_TOKEN)
             if not meta:
                 del given["_meta"]
-            return stream_of or self.with_id(token)
+            return None if token == UNKNOWN_CALL else stream_of or self.with_id(token)
         if stream_of or not may_infer or self.being_cancelled:
             return stream_of
         return next(iter(self.running.values())) if len(self.running) == 1 else self.only()
@@ -370,6 +371,8 @@ class Inbound:
     async def handle_request(self, message: Request, revision: str, stream_of: OutgoingCall | None, size: int) -> None:
         cause = self._pending.cause_of(message.params, stream_of, may_infer=message.method != PING)
         calls = [] if message.method == PING else [cause] if cause else list(self._pending)
+        if cause is None:  # it must outlast the call whose stream it came on
+            stream_of = None
         await self._responder.start(
             message, revision, self._scope_of(cause), calls=calls, stream_of=stream_of, size=size
         )

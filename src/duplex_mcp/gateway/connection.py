@@ -28,6 +28,7 @@ from duplex_mcp.gateway.downstream import NO_ROOTS, Downstream, Recipient, with_
 from duplex_mcp.gateway.masking import hidden, secrets_in
 from duplex_mcp.gateway.options import UpstreamError
 from duplex_mcp.protocol.errors import (
+    CALL_LOST,
     LIMIT_EXCEEDED,
     METHOD_NOT_FOUND,
     ConnectionClosedError,
@@ -37,7 +38,7 @@ from duplex_mcp.protocol.errors import (
     RequestTimeoutError,
 )
 from duplex_mcp.protocol.gate import supports
-from duplex_mcp.protocol.jsonrpc import JSONObject, load
+from duplex_mcp.protocol.jsonrpc import META_CALL_TOKEN, UNKNOWN_CALL, JSONObject, load
 from duplex_mcp.protocol.projection import project
 from duplex_mcp.server.features.base import KINDS, LIST_CHANGED, FeatureKind
 from duplex_mcp_types import ProgressNotificationParams, Result
@@ -418,53 +419,58 @@ class UpstreamConnection:
         """Whether the calls that it was opened for can no longer use it."""
         return self.has_abandoned_call and not self.has_calls and self._turn is not _QUIET
 
-    async def _ask_and_step_aside(self, lease: Lease, asking: Callable[[], Awaitable[JSONObject]]) -> JSONObject:
+    async def _ask_and_step_aside(self, leases: list[Lease], asking: Callable[[], Awaitable[JSONObject]]) -> JSONObject:
         """A person may take long to answer, or never do so, which must not hold up that owner's other calls."""
-        has_left = False
+        aside: Lease | None = None
 
         def step_aside() -> None:
-            nonlocal has_left
-            if list(self._calls) == [lease]:
-                has_left = True
-                self.end_turn(lease)
+            nonlocal aside, timer
+            if len(self._calls) == 1 and (only := next(iter(self._calls))) in leases:
+                aside = only
+                self.end_turn(only)
+            else:  # the session's other calls may yet end
+                timer = loop.call_later(TURN_GRACE, step_aside)
 
-        timer = asyncio.get_running_loop().call_later(TURN_GRACE, step_aside)
+        loop = asyncio.get_running_loop()
+        timer = loop.call_later(TURN_GRACE, step_aside)
         try:
             answer = await asking()
             with suppress(TimeoutError):
                 async with asyncio.timeout(TURN_RETURN):
-                    while has_left and self._calls and self._turn != lease.turn:
+                    while aside and self._calls and self._turn != aside.turn:
                         self._is_free.clear()
                         await self._is_free.wait()
             return answer
         finally:
             timer.cancel()
-            if has_left and not lease.is_over:
-                self._turn = lease.turn if not self._calls or self._turn == lease.turn else None
-                self._calls[lease] = None
+            if aside and not aside.is_over:
+                self._turn = aside.turn if not self._calls or self._turn == aside.turn else None
+                self._calls[aside] = None
 
     # The upstream's questions and notifications
 
-    def _lease_for(self, params: JSONObject, *, is_question: bool) -> Lease | None:
-        """The call that a message belongs to, or one of the same session's. None if that is not known."""
+    def _leases_for(self, params: JSONObject, *, is_question: bool) -> list[Lease]:
+        """The call that a message belongs to, or the calls of one session that it may. Empty if that is not known."""
         if self.tasks and (lease := self.tasks.get(_task_named_in(params))):
-            return lease
+            return [lease]
         if lease := current_lease.get():
-            return lease
+            return [lease]
         # A log on a session's own stream is not in order with results, so it may be from an earlier turn.
         if self._calls and (is_question or not self.client.has_request_streams or len(self.clients) == 1):
             first, *others = self._calls
             session = first.downstream.peer.id
-            if self.takes_turns or self.key.owner != SHARED:
-                return first if all(session and each.downstream.peer.id == session for each in others) else None
-        return None
+            is_one_client = all(session and each.downstream.peer.id == session for each in others)
+            if is_one_client and (self.takes_turns or self.key.owner != SHARED):
+                return [first, *others]
+        return []
 
     def _only_client(self) -> Recipient | None:
         return next(iter(self.clients.values())) if len(self.clients) == 1 else None
 
     async def ask(self, method: str, params: JSONObject, key: str | None) -> JSONObject:
         self.signs_of_life += 1
-        lease = self._lease_for(params, is_question=True)
+        leases = self._leases_for(params, is_question=True)
+        lease = leases[0] if leases else None
         if method == names.ROOTS_LIST:
             if not (lease.downstream.has_roots if lease else "roots" in self.capabilities):
                 problem = "The client has no roots, or the gateway may not share them: see the option share_roots"
@@ -473,23 +479,28 @@ class UpstreamConnection:
                 raise refusal
             if lease is None or lease.downstream.roots is not None:
                 return await self._tell_roots()
-        if (recipient := lease.recipient if lease else self._only_client()) is None:
-            raise MCPError(METHOD_NOT_FOUND, f"The gateway cannot tell which of its clients {method:.100} is for")
-        if self.key.owner == SHARED or not (lease and self.takes_turns):
-            # A question that holds a turn of a shared connection must not wait without end.
-            return await recipient.ask(method, params, key, self.key.owner != SHARED or not self.takes_turns)
-        return await self._ask_and_step_aside(lease, lambda: recipient.ask(method, params, key, True))
+        # A question that holds a turn of a shared connection must not wait without end.
+        is_patient = self.key.owner != SHARED or not self.takes_turns
+        if not leases:
+            if (recipient := self._only_client()) is None:
+                raise MCPError(METHOD_NOT_FOUND, f"The gateway cannot tell which of its clients {method:.100} is for")
+            return await recipient.ask(method, params, key, is_patient)
+        asking = partial(_ask_through, leases, method, _marked(params, leases), key, is_patient)
+        if self.key.owner == SHARED or not self.takes_turns:
+            return await asking()
+        return await self._ask_and_step_aside(leases, asking)
 
     async def notify(self, method: str, params: JSONObject) -> None:
         self.signs_of_life += 1
         if method in METHODS and method not in _RELAYED:
             return
-        lease = self._lease_for(params, is_question=False)
+        leases = self._leases_for(params, is_question=False)
+        lease = leases[0] if leases else None
         if method == names.NOTIFICATIONS_TASKS_STATUS:
             if lease:
                 await lease.task_status(params.get("statusMessage"))
         elif recipient := lease.recipient if lease else self._only_client():
-            await recipient.notify(method, params)
+            await recipient.notify(method, _marked(params, leases))
 
     # As the client's ChangeListener
 
@@ -506,6 +517,27 @@ class UpstreamConnection:
             self.changes += 1
             self.lists.pop(kind, None)
             self._events.list_changed(self, kind)
+
+
+def _marked(params: JSONObject, leases: list[Lease]) -> JSONObject:
+    """A message of one of several calls goes on the first one's stream, and says that it need not be that call's."""
+    if len(leases) < 2 or type(params) is not dict:
+        return params
+    meta = params.get("_meta")
+    return {**params, "_meta": {**(meta if type(meta) is dict else {}), META_CALL_TOKEN: UNKNOWN_CALL}}
+
+
+async def _ask_through(
+    leases: list[Lease], method: str, params: JSONObject, key: str | None, is_patient: bool
+) -> JSONObject:
+    """Ask through the first call that still leads to the client. Another worker's may have just been cancelled."""
+    for lease in leases[:-1]:
+        try:
+            return await lease.recipient.ask(method, params, key, is_patient)
+        except MCPError as error:
+            if error.code != CALL_LOST:
+                raise
+    return await leases[-1].recipient.ask(method, params, key, is_patient)
 
 
 def _task_named_in(params: object) -> str | None:

@@ -21,6 +21,8 @@ with a TypedDict of `duplex_mcp_types.wire`: mypy then checks them, and unlike `
 META_PARTIAL = "duplex-mcp/partial"  # marks a page of a list that lacks the entries of a source that failed
 META_CALL_TOKEN = "duplex-mcp/callToken"
 """A key of a request's `_meta`. Our server echoes it in that call's logs and requests, to say whose they are."""
+UNKNOWN_CALL = 0
+"""As that token in a log or a request: it may belong to any of the session's calls, whichever stream it came on."""
 
 
 @dataclass(slots=True)

@@ -5,9 +5,9 @@ import os
 import sys
 import time
 
-TOOLS = ["pid", "count", "crash", "hang", "ask", "stubborn", "roots"]
+TOOLS = ["pid", "count", "crash", "hang", "ask", "stubborn", "roots", "wait"]
 FORM = {"type": "object", "properties": {}}
-count, abandoned, asking = 0, [], {}
+count, abandoned, waiting, asking = 0, [], [], {}
 
 
 def send(**message):
@@ -31,6 +31,8 @@ def call(id, name, arguments, meta):
         os._exit(3)
     elif name == "ask":
         ask(id, arguments["who"])
+        while waiting and arguments.get("ends_waits"):
+            reply(waiting.pop(), "waited")
     elif name == "roots":
         asking[f"q{id}"] = id
         send(id=f"q{id}", method="roots/list")
@@ -38,6 +40,9 @@ def call(id, name, arguments, meta):
         abandoned.append(id)
         if "progressToken" in meta:
             send(method="notifications/progress", params={"progressToken": meta["progressToken"], "progress": 0})
+    elif name == "wait":
+        waiting.append(id)
+        send(method="notifications/progress", params={"progressToken": meta["progressToken"], "progress": 0})
     elif name == "stubborn":
         reply(id, os.getpid())
         time.sleep(100)

@@ -41,7 +41,17 @@ WITHDRAW_SECONDS = 2.0  # telling the client is optional, so a call does not wai
 class SessionChannel(ClientChannel):
     """A session's channel: the stream of the request that caused the call while it lasts, then the session's own."""
 
-    __slots__ = ("_backend", "_call", "_exchange", "_pending", "_revision", "_session", "_waiting")
+    __slots__ = (
+        "_backend",
+        "_call",
+        "_exchange",
+        "_pending",
+        "_revision",
+        "_session",
+        "_waiting",
+        "_writes",
+        "_written",
+    )
 
     def __init__(
         self, backend: Backend, pending: "PendingRequests", peer: SessionRecord, call: Call | None = None
@@ -53,10 +63,16 @@ class SessionChannel(ClientChannel):
         self._call = call  # dropped at the end, since the call refers back to its channel
         self._exchange = call.exchange if call else None
         self._waiting = 0
+        self._writes = 0  # messages that are on their way to the request's stream
+        self._written: asyncio.Event | None = None
 
     async def notify(self, method: str, params: JSONObject) -> None:
         if self._exchange:
-            await self._exchange.notify(method, params)
+            self._writes += 1
+            try:
+                await self._exchange.notify(method, params)
+            finally:
+                self._end_write()
             return
         if method == NOTIFICATIONS_PROGRESS and "progressToken" not in params:
             return
@@ -79,8 +95,7 @@ class SessionChannel(ClientChannel):
                 event = Event(Kind.REQUEST, encode_request(request_id, method, params))
                 try:
                     async with asyncio.timeout(limits.delivery_timeout if is_question else None):
-                        await pending.share(self._session, request_id, timeout)
-                        stream = await self._send(event)
+                        stream = await self._send(request_id, event, timeout)
                 except TimeoutError:
                     raise not_delivered(method, limits) from None
                 is_unsent = partial(self._is_unsent, stream, event)
@@ -98,14 +113,24 @@ class SessionChannel(ClientChannel):
             raise outcome
         return outcome
 
-    async def _send(self, request: Event) -> str:
+    async def _send(self, request_id: str, request: Event, timeout: float) -> str:
         """Returns the stream on which it waits for the client."""
         if exchange := self._exchange:
-            await exchange.writer.send(request)
+            self._writes += 1
+            try:
+                await self._pending.share(self._session, request_id, timeout)
+                await exchange.writer.send(request)
+            finally:
+                self._end_write()
             return exchange.writer.stream_name()
         if not await self._backend.append(self._session, SESSION_STREAM, request):
             raise session_closed()
         return SESSION_STREAM
+
+    def _end_write(self) -> None:
+        self._writes -= 1
+        if self._written and not self._writes:
+            self._written.set()
 
     async def _is_unsent(self, stream: str, request: Event) -> bool:
         try:
@@ -127,6 +152,9 @@ class SessionChannel(ClientChannel):
     async def finish(self, outcome: Outcome) -> None:
         exchange, self._exchange, self._call = self._exchange, None, None
         if exchange:
+            if self._writes:  # the response ends the stream, so it must not overtake what another task is writing
+                self._written = asyncio.Event()
+                await self._written.wait()
             await exchange.respond(outcome)
 
 

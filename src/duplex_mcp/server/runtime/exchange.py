@@ -18,6 +18,7 @@ from duplex_mcp.protocol.errors import (
 from duplex_mcp.protocol.headers import ParameterHeaders
 from duplex_mcp.protocol.jsonrpc import (
     META_CALL_TOKEN,
+    UNKNOWN_CALL,
     JSONObject,
     RequestId,
     WireData,
@@ -161,6 +162,8 @@ class Exchange:
         request: wire.RequestParams = self.params
         meta: wire.RequestMetaObject | None = request.get("_meta")
         if not isinstance(meta, dict) or type(token := meta.get(META_CALL_TOKEN)) is not int:
+            return params
+        if params.get("_meta", {}).get(META_CALL_TOKEN) == UNKNOWN_CALL:
             return params
         return {**params, "_meta": {**params.get("_meta", {}), META_CALL_TOKEN: token}}
 
