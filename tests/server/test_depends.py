@@ -563,3 +563,20 @@ async def test_the_current_context_is_that_of_the_code_that_asks():
         for task in later:
             with pytest.raises(RuntimeError, match="has ended"):
                 await task
+
+
+async def test_a_result_has_the_id_that_its_commit_gave(era):
+    server = Server("test")
+
+    async def transaction():
+        yield (rows := [])
+        for number, row in enumerate(rows, 1):
+            row["id"] = number
+
+    @server.tool
+    async def insert(rows=Depends(transaction)) -> dict[str, int | None]:
+        rows.append({"id": None})
+        return rows[0]
+
+    async with Client(server, revision=era) as client:
+        assert (await client.call_tool("insert")).structured_content == {"id": 1}

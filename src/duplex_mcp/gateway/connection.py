@@ -422,6 +422,7 @@ class UpstreamConnection:
     async def _ask_and_step_aside(self, leases: list[Lease], asking: Callable[[], Awaitable[JSONObject]]) -> JSONObject:
         """A person may take long to answer, or never do so, which must not hold up that owner's other calls."""
         aside: Lease | None = None
+        timer: asyncio.TimerHandle
 
         def step_aside() -> None:
             nonlocal aside, timer

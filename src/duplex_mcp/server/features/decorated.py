@@ -1,6 +1,6 @@
 """What the decorators make of a function: a tool, a prompt, a resource, a completer or a custom method."""
 
-from collections.abc import Coroutine, Iterable
+from collections.abc import Iterable
 from enum import Enum
 from typing import TYPE_CHECKING, Any, cast
 
@@ -71,12 +71,9 @@ class CustomMethod(FunctionFeature):
             raise MCPError(INVALID_PARAMS, f"Invalid params for {self.name}:\n{error}") from None
 
     async def invoke(self, ctx: Context, arguments: JSONObject) -> JSONObject:
-        return await self._function.call(ctx, arguments, _method_result)
-
-
-def _method_result(value: object) -> JSONObject:
-    result = {} if value is None else json_data(value)
-    return result if isinstance(result, dict) else {"result": result}
+        value = await self._function(ctx, arguments)
+        result = {} if value is None else json_data(value)
+        return result if isinstance(result, dict) else {"result": result}
 
 
 class Tool(FunctionFeature):
@@ -94,7 +91,9 @@ class Tool(FunctionFeature):
         return self._function.check(self._validator.check(arguments) if self._validator else arguments)
 
     async def invoke(self, ctx: Context, arguments: JSONObject) -> JSONObject:
-        result: JSONObject = await self._function.call(ctx, arguments, self.output.result, self.output.check)
+        result: JSONObject = self.output.result(await self._function(ctx, arguments))
+        if self.output.check:
+            await self.output.check(result)
         return result
 
 
@@ -113,10 +112,7 @@ class Prompt(FunctionFeature):
         return self._function.check(arguments, all_text=True)
 
     async def invoke(self, ctx: Context, arguments: JSONObject) -> JSONObject:
-        return await self._function.call(ctx, arguments, self._result)
-
-    def _result(self, value: object) -> JSONObject:
-        return cast(JSONObject, prompt_result(value, self.entry.get("description")))
+        return cast(JSONObject, prompt_result(await self._function(ctx, arguments), self.entry.get("description")))
 
 
 class Resource(FunctionFeature):
@@ -142,11 +138,9 @@ class Resource(FunctionFeature):
         except InvalidArgumentsError as error:
             raise MCPError(INVALID_PARAMS, f"Invalid resource URI {uri}:\n{error}", {"uri": uri}) from None
 
-    def invoke(self, ctx: Context, arguments: JSONObject) -> Coroutine[Any, Any, JSONObject]:
-        uri, mime_type = arguments["uri"], self.entry.get("mimeType")
-        return self._function.call(
-            ctx, arguments["variables"], lambda value: cast(JSONObject, resource_result(value, uri, mime_type))
-        )
+    async def invoke(self, ctx: Context, arguments: JSONObject) -> JSONObject:
+        value = await self._function(ctx, arguments["variables"])
+        return cast(JSONObject, resource_result(value, arguments["uri"], self.entry.get("mimeType")))
 
 
 def _refuse_escapes(variables: JSONObject) -> None:
@@ -176,8 +170,7 @@ class Completer:
         self, ctx: Context, *, ref: str, argument: str, value: str, arguments: JSONObject
     ) -> "wire.Completion":
         offered = dict(zip(_OFFERED, (value, argument, ref, arguments), strict=True))
-        taken = {name: offered[name] for name in self._function.parameters}
-        return await self._function.call(ctx, taken, completion_of)
+        return completion_of(await self._function(ctx, {name: offered[name] for name in self._function.parameters}))
 
 
 def completion_of(returned: Completion | str | Iterable[object] | None) -> "wire.Completion":

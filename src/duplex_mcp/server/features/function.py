@@ -16,7 +16,6 @@ from typing import (
     ParamSpecKwargs,
     Protocol,
     Required,
-    TypeVar,
     Unpack,
     get_args,
     get_origin,
@@ -46,8 +45,6 @@ from duplex_mcp.server.features.signature import (
     union_members,
     walk,
 )
-
-T = TypeVar("T")
 
 # Markers are known by their class's package and name, so that no framework has to be imported.
 _MARKER_PACKAGES = {"aioinject", "anydi", "dependency_injector", "di", "dishka", "fast_depends", "lagom", "modern_di"}
@@ -357,36 +354,20 @@ class Function:
         """Raise what its dependencies raise for this caller, without calling the function."""
         await as_current(ctx, self._injector.check(self._parameters.injected, ctx))
 
-    async def call(
-        self,
-        ctx: Context,
-        arguments: dict[str, Any],
-        convert: Callable[[Any], T],
-        check: Callable[[T], Awaitable[None]] | None = None,
-    ) -> T:
-        """Call it, `convert` what it returns, and `check` that.
-
-        Its dependencies stay open for all three, since the value may need them, and a failure must not be committed.
-        """
+    async def __call__(self, ctx: Context, arguments: dict[str, Any]) -> Any:
         if running_context.get() is not ctx:  # that of an included server, or of an extension
-            return await as_current(ctx, self.call(ctx, arguments, convert, check))
+            return await as_current(ctx, self(ctx, arguments))
         parameters = self._parameters
         for name in parameters.context_names:
             arguments[name] = ctx
         if parameters.injected:
             async with self._injector.provide(parameters.injected, ctx) as dependencies:
-                result = convert(await _awaited(self._start(ctx, arguments | dependencies)))
-                if check:
-                    await check(result)
-                return result
+                return await _awaited(self._start(ctx, arguments | dependencies))
         if self._is_async and not parameters.has_positional:  # most functions, so they skip a call
             value = await self._fn(**arguments)
         else:
             value = await self._start(ctx, arguments)
-        result = convert(value if type(value) in _COMMON_RESULTS else await _awaited(value))
-        if check:
-            await check(result)
-        return result
+        return value if type(value) in _COMMON_RESULTS else await _awaited(value)
 
     def _start(self, ctx: Context, arguments: dict[str, Any]) -> Any:
         fn = self._fn
