@@ -118,3 +118,24 @@ async def test_a_rule_further_out_holds_for_a_tool_that_was_renamed(connect, cap
     assert f"Give {suffixed!r} a rule of its own" in caplog.text
     server = including(Proxy(upstream), tools={**rename, suffixed: {"name": "dotted"}})
     assert await text(await connect(server, STATELESS), "dotted") == "a.b free"
+
+
+@pytest.mark.parametrize("own_name", ["drop_" + "x" * 70, "删除", "löschen"])
+@pytest.mark.parametrize("prefix", [None, "git"])
+@pytest.mark.parametrize("restriction", RESTRICTIONS)
+async def test_a_rule_may_name_a_tool_with_a_digest_as_its_upstream_does(connect, restriction, prefix, own_name):
+    upstream = having(own_name, "查询")
+    server = including(Proxy(upstream), prefix=prefix, tools={own_name: RESTRICTIONS[restriction]})
+    found = await answers(await connect(server, STATELESS, principal=Principal("ann")))
+    assert "查询 free" in found
+    assert f"{own_name} free" not in found
+    assert (f"{own_name} fixed" in found) == (restriction == "arguments")
+
+
+async def test_a_tool_with_a_digest_is_renamed_only_by_its_listed_name(connect, caplog):
+    upstream = having(long := "x" * 70)
+    client = await connect(including(Proxy(upstream), tools={long: {"name": "short"}}), STATELESS)
+    assert await answers(client) == set()
+    listed = caplog.text.split("is listed as '")[1].split("'")[0]
+    client = await connect(including(Proxy(upstream), tools={listed: {"name": "short"}}), STATELESS)
+    assert await text(client, "short") == f"{long} free"

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 MAX_NAME_LENGTH = 64
 MAX_PREFIX_LENGTH = 40
-_DIGEST_LENGTH = 8
+DIGEST_LENGTH = 8
 _CLASH_SUFFIX_LENGTH = 11
 _INVALID = re.compile(r"[^A-Za-z0-9_-]+")
 
@@ -48,12 +48,12 @@ def _clash_suffix(digits: str) -> str:
 
 
 def _digest(name: str) -> str:
-    return hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:_DIGEST_LENGTH]
+    return hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:DIGEST_LENGTH]
 
 
 def name_with_digest(name: str, limit: int) -> str:
     """What can be kept of a name, and a digest of all of it."""
     letters = "".join(each for each in unicodedata.normalize("NFKD", name) if not unicodedata.combining(each))
-    stem = _INVALID.sub("_", letters).strip("_")[: max(limit - _DIGEST_LENGTH - 1, 0)]
+    stem = _INVALID.sub("_", letters).strip("_")[: max(limit - DIGEST_LENGTH - 1, 0)]
     digest = _digest(name)
     return f"{stem}_{digest}" if stem else f"x{digest}"

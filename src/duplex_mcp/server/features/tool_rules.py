@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from duplex_mcp.protocol.jsonrpc import JSONObject, copy_json
-from duplex_mcp.protocol.names import contested_name, with_underscores
+from duplex_mcp.protocol.names import DIGEST_LENGTH, contested_name, name_with_digest, with_underscores
 from duplex_mcp.protocol.validation import describe_problems
 from duplex_mcp.protocol.values import to_json_data
 from duplex_mcp.server.features.base import Visible
@@ -170,9 +170,12 @@ class ToolRules:
         self._prefix = prefix
         self._is_plain = plain
         matches = []
-        for key, rule in _parsed(rules).items():
-            key = self._key_for(key)
-            matches.append(_Match(key, _compiled(key), rule))
+        self._by_digest: dict[str, tuple[str, _Match]] = {}
+        for given, rule in _parsed(rules).items():
+            key = self._key_for(given)
+            matches.append(match := _Match(key, _compiled(key), rule))
+            if plain and match.is_exact:
+                self._by_digest[name_with_digest(given, 0)[-DIGEST_LENGTH:]] = given, match
         # The most specific comes last, and so has the last word.
         matches.sort(key=_Match.specificity)
         self._matches = matches
@@ -228,7 +231,13 @@ class ToolRules:
         ]
 
     def _naming(self, name: str) -> list[_Match]:
-        return [*(each for each in self._patterns if each.pattern.fullmatch(name)), *self._exact.get(name, ())]
+        patterns = (each for each in self._patterns if each.pattern.fullmatch(name))
+        return [*patterns, *self._by_own_name(name), *self._exact.get(name, ())]
+
+    def _by_own_name(self, name: str) -> list[_Match]:
+        """The rule that names a tool as its upstream does, if the tool is listed with a digest of that name."""
+        found = self._by_digest.get(name[-DIGEST_LENGTH:])
+        return [found[1]] if found and name == name_with_digest(found[0], len(name)) else []
 
     # Names
 
@@ -250,6 +259,8 @@ class ToolRules:
     def clash(self, name: str) -> str | None:
         """Why the tool cannot have its name, if a rule gives that to another or rules further out would miss it."""
         new_name = self.new_name(name)
+        if new_name == name and any(each.rule.name for each in self._by_own_name(name)):
+            return f"A tool of {self._label} is listed as {name!r}. A rule that renames it must call it so."
         shared = contested_name(name)
         if shared and name not in self._exact and contested_name(new_name) != self.new_name(shared):
             return (
