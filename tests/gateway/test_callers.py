@@ -103,6 +103,35 @@ async def test_a_question_is_not_taken_for_that_of_another_call_of_its_session(c
     assert await text(client, "ask", {"who": "me"}, timeout=10) == "accept"
 
 
+@pytest.mark.parametrize("workers", [1, 2])
+async def test_a_question_comes_again_if_the_call_that_carried_it_is_cancelled(connect, stack, redis_server, workers):
+    def seconds_for(command):
+        if b"elicitation/create" not in command or other is None or other.done():
+            return 0
+        other.cancel()  # its client stops reading before the question arrives
+        return 0.1
+
+    other, asked = None, []
+    url = await stack.enter_async_context(redis_server.over_slow_network(seconds_for))
+    servers = [gateway(BARE, backend=url) for _ in range(workers)]
+    client = await connect(servers, SESSION, on_elicit=lambda request: asked.append(request.message) or {})
+    other = await waiting_call(client)
+    assert await text(client, "ask", {"who": "me"}, timeout=10) == "accept"
+    assert asked == ["me"]
+
+
+async def test_a_log_passes_two_gateways_while_its_session_has_another_call(connect, serve):
+    inner = await serve(gateway(BARE))
+    outer, logs = gateway(inner), asyncio.Queue()
+    idle = await connect(outer, SESSION, user="ann")
+    await text(idle, "count")
+    client = await connect(outer, SESSION, user="ann", on_log=logs.put_nowait)
+    other = await waiting_call(client)
+    await text(client, "log")
+    assert (await asyncio.wait_for(logs.get(), 10)).data == "logged"
+    other.cancel()
+
+
 async def test_a_question_that_came_with_another_call_gives_up_its_turn(connect):
     async def answer(request):
         counted.append(await text(second, "count", timeout=10))

@@ -185,10 +185,12 @@ class PendingCalls:
         given: wire.NotificationParams = params
         meta: WireData = given.get("_meta")
         if isinstance(meta, dict) and META_CALL_TOKEN in meta:
+            if meta[META_CALL_TOKEN] == UNKNOWN_CALL:  # it stays, for a gateway to read
+                return None
             token = meta.pop(META_CALL_TOKEN)
             if not meta:
                 del given["_meta"]
-            return None if token == UNKNOWN_CALL else stream_of or self.with_id(token)
+            return stream_of or self.with_id(token)
         if stream_of or not may_infer or self.being_cancelled:
             return stream_of
         return next(iter(self.running.values())) if len(self.running) == 1 else self.only()

@@ -60,6 +60,8 @@ TURN_GRACE = 1.0
 """How long a question keeps its turn. After that, the owner's other clients may use the connection meanwhile."""
 TURN_RETURN = 10.0
 """How long an answer then waits for the turn. A server that serves one request at a time needs the answer first."""
+DELIVERY_GRACE = 1.0
+"""How long a question may take to reach its client. If the call that carries it is cancelled sooner, it may be lost."""
 
 _QUIET = object()  # the turn of the calls that take no questions and no logs
 _RELAYED = (names.NOTIFICATIONS_MESSAGE, names.NOTIFICATIONS_ELICITATION_COMPLETE, names.NOTIFICATIONS_TASKS_STATUS)
@@ -248,6 +250,7 @@ class Lease:
         "recipient",
         "requests_let_in",
         "turn",
+        "was_abandoned",
         "was_challenged",
     )
 
@@ -258,6 +261,7 @@ class Lease:
         self.downstream = downstream
         self.recipient = recipient
         self.is_over = False
+        self.was_abandoned = False
         self.was_challenged = False
         self.requests_let_in = 0
         self._steps = 0
@@ -457,7 +461,8 @@ class UpstreamConnection:
         if lease := current_lease.get():
             return [lease]
         # A log on a session's own stream is not in order with results, so it may be from an earlier turn.
-        if self._calls and (is_question or not self.client.has_request_streams or len(self.clients) == 1):
+        is_in_order = is_question or not self.client.has_request_streams or _is_marked(params)
+        if self._calls and (is_in_order or len(self.clients) == 1):
             first, *others = self._calls
             session = first.downstream.peer.id
             is_one_client = all(session and each.downstream.peer.id == session for each in others)
@@ -528,16 +533,34 @@ def _marked(params: JSONObject, leases: list[Lease]) -> JSONObject:
     return {**params, "_meta": {**(meta if type(meta) is dict else {}), META_CALL_TOKEN: UNKNOWN_CALL}}
 
 
+def _is_marked(params: object) -> bool:
+    """Whether an upstream that is itself a gateway has sent this on the stream of a running call."""
+    match params:
+        case {"_meta": dict(meta)}:
+            return meta.get(META_CALL_TOKEN) == UNKNOWN_CALL
+    return False
+
+
 async def _ask_through(
     leases: list[Lease], method: str, params: JSONObject, key: str | None, is_patient: bool
 ) -> JSONObject:
-    """Ask through the first call that still leads to the client. Another worker's may have just been cancelled."""
-    for lease in leases[:-1]:
+    """Ask through the first call that still leads to the client. A client that cancels a call stops reading it."""
+
+    def withdraw_if_lost(lease: Lease, deadline: asyncio.Timeout) -> None:
+        if lease.was_abandoned:
+            deadline.reschedule(0)
+
+    for lease in (each for each in leases[:-1] if not each.is_over):
+        deadline = asyncio.timeout(None)
+        timer = asyncio.get_running_loop().call_later(DELIVERY_GRACE, withdraw_if_lost, lease, deadline)
         try:
-            return await lease.recipient.ask(method, params, key, is_patient)
-        except MCPError as error:
-            if error.code != CALL_LOST:
+            async with deadline:
+                return await lease.recipient.ask(method, params, key, is_patient)
+        except (MCPError, TimeoutError) as error:
+            if not (deadline.expired() or (isinstance(error, MCPError) and error.code == CALL_LOST)):
                 raise
+        finally:
+            timer.cancel()
     return await leases[-1].recipient.ask(method, params, key, is_patient)
 
 

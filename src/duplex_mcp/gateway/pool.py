@@ -355,6 +355,7 @@ class Pool:
         """End a call. One that was abandoned may still be running upstream."""
         connection, lease.is_over = lease.connection, True
         if is_abandoned:
+            lease.was_abandoned = True
             connection.has_abandoned_call |= connection.key.owner == SHARED and connection.takes_turns
             self.check_health(connection, has_timed_out=has_timed_out)
         else:

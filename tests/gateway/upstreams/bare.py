@@ -5,7 +5,7 @@ import os
 import sys
 import time
 
-TOOLS = ["pid", "count", "crash", "hang", "ask", "stubborn", "roots", "wait"]
+TOOLS = ["pid", "count", "crash", "hang", "ask", "stubborn", "roots", "wait", "log"]
 FORM = {"type": "object", "properties": {}}
 count, abandoned, waiting, asking = 0, [], [], {}
 
@@ -43,6 +43,9 @@ def call(id, name, arguments, meta):
     elif name == "wait":
         waiting.append(id)
         send(method="notifications/progress", params={"progressToken": meta["progressToken"], "progress": 0})
+    elif name == "log":
+        send(method="notifications/message", params={"level": "error", "data": "logged"})
+        reply(id, "")
     elif name == "stubborn":
         reply(id, os.getpid())
         time.sleep(100)
