@@ -69,6 +69,7 @@ class FeatureWrapper(Feature):
         self.scopes, self.visible, self.guard = feature.scopes, feature.visible, feature.guard
         self.timeout, self.cache, self.watch = feature.timeout, feature.cache, feature.watch
         self.is_builtin = feature.is_builtin
+        self.upstream_name = feature.upstream_name
 
     @property
     def definition(self) -> Definition:

@@ -139,3 +139,31 @@ async def test_a_tool_with_a_digest_is_renamed_only_by_its_listed_name(connect, 
     listed = caplog.text.split("is listed as '")[1].split("'")[0]
     client = await connect(including(Proxy(upstream), tools={listed: {"name": "short"}}), STATELESS)
     assert await text(client, "short") == f"{long} free"
+
+
+@pytest.mark.parametrize("rule", ["admin_drop", "admin.drop", "*_drop"])
+async def test_a_tool_keeps_its_rules_beside_an_upstream_whose_prefix_it_resembles(connect, rule):
+    server = including(Proxy(having("admin.drop", "admin.show")), prefix="db", tools={rule: OFF})
+    server.include(Proxy(having("other")), prefix="db_admin")
+    assert await answers(await connect(server, STATELESS)) == {"admin.show free", "other free"}
+
+
+async def test_a_rule_in_another_script_enables_no_other_tool(connect):
+    server = including(Proxy(having("café", "caf_")), tools={"*": OFF, "café": ON})
+    assert await answers(await connect(server, STATELESS)) == {"café free"}
+
+
+def test_two_rules_that_differ_may_not_be_for_one_name():
+    with pytest.raises(ValueError, match=r"'a_b' and 'a\.b' differ"):
+        including(Proxy(having("a.b", "a_b")), tools={"a_b": OFF, "a.b": ON})
+
+
+@pytest.mark.parametrize("rules", [{"*": OFF, "a.b": ON}, {"a.b": {"name": "dotted"}}])
+@pytest.mark.parametrize("names", [["a.b", "a_b"], ["a_b"], ["a:b"]])
+async def test_a_rule_for_one_tool_does_not_permit_another_that_has_its_name(connect, caplog, rules, names):
+    client = await connect(including(Proxy(having(*names)), tools=rules), STATELESS)
+    assert await answers(client) == ({"a.b free"} if "a.b" in names and "*" in rules else set())
+    assert "If that rule is for this tool, call it 'a_b'" in caplog.text
+    for name in ("a_b", "dotted"):
+        with pytest.raises(MCPError, match="Unknown tool"):
+            await client.call_tool(name)

@@ -57,7 +57,7 @@ async def test_a_renamed_tool_keeps_its_restrictions_when_another_takes_its_name
     assert await text(client, "a_b") == "a.b"
     for name in ("a_b", "drop_all", "repo_delete", "x_allowed"):
         upstream.tool(saying(name), name=name)
-    assert [await text(client, tool.name) async for tool in client.iter_tools()] == ["a.b", "a_b", "x_allowed"]
+    assert [await text(client, tool.name) async for tool in client.iter_tools()] == ["a.b", "x.allowed", "a_b"]
 
 
 def database(name):

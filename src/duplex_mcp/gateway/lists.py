@@ -34,7 +34,7 @@ from duplex_mcp.protocol.errors import (
 from duplex_mcp.protocol.headers import parameter_headers
 from duplex_mcp.protocol.json_limits import size_in_memory
 from duplex_mcp.protocol.jsonrpc import META_PARTIAL, JSONObject, dump
-from duplex_mcp.protocol.names import MAX_NAME_LENGTH, contested_name, name_with_digest, valid_names
+from duplex_mcp.protocol.names import MAX_NAME_LENGTH, contested_name, name_with_suffix, valid_names
 from duplex_mcp.protocol.uris import normal_uri
 from duplex_mcp.server.features.base import KEY_FIELDS, Definition, FeatureKind
 from duplex_mcp.server.features.uri_template import Template, TemplateIndex
@@ -90,12 +90,11 @@ class Naming(NamedTuple):
         if valid == own_name and self._is_free(valid):
             return valid
         alone = valid_names([own_name], self.limit)[own_name]
-        with_digest = name_with_digest(own_name, self.limit)
-        usual = alone if self._is_free(alone) else with_digest
-        name = valid if self._is_free(alone) and self._is_free(valid) else with_digest
+        name = valid if self._is_free(valid) else name_with_suffix(own_name, self.limit)
         # An upstream that is itself a gateway may have added the suffix already.
-        has_clashed = name != usual or contested_name(own_name)
-        if has_clashed and not contested_name(name):
+        has_clashed = name != alone or contested_name(own_name)
+        is_another_upstreams = self._is_free(alone) and not self._is_free(name)
+        if has_clashed and (is_another_upstreams or not contested_name(name)):
             raise ValueError(
                 "Its name clashes with another tool's, and cannot take the suffix by which it would keep its rules. "
                 "Rename one of the two in the upstream, or give the upstream a shorter prefix, unlike any other."

@@ -335,7 +335,7 @@ class _ProxiedFeature(Feature):
 
     def __init__(self, entry: Entry, upstream: Upstream) -> None:
         self.kind, self.entry, self.name = entry.kind, entry.data, entry.data["name"]
-        self._source, self._upstream = entry, upstream
+        self._source, self._upstream, self.upstream_name = entry, upstream, entry.own_name
         if entry.kind != "tool":
             self.watch = upstream.watch
             return

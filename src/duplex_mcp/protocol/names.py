@@ -15,6 +15,8 @@ _INVALID = re.compile(r"[^A-Za-z0-9_-]+")
 
 def with_underscores(pattern: str, *, keep: str) -> str:
     """A pattern of names with its punctuation as `valid_names` would leave it, but for the characters to keep."""
+    if not pattern.isascii():  # such a name gets a digest, and must not pass for another tool's
+        return pattern
     return re.sub(f"[^A-Za-z0-9_{re.escape(keep)}-]+", "_", pattern)
 
 
@@ -29,11 +31,16 @@ def valid_names(names: Iterable[str], limit: int) -> dict[str, str]:
     def valid(name: str) -> str:
         if 0 < len(plain[name]) <= limit and (plain[name] == name or (name.isascii() and uses[plain[name]] == 1)):
             return plain[name]
-        if name.isascii() and 0 < len(plain[name]) <= limit - _CLASH_SUFFIX_LENGTH:
-            return plain[name] + _clash_suffix(_digest(name)[:6])
-        return name_with_digest(name, limit)
+        return name_with_suffix(name, limit)
 
     return {name: valid(name) for name in plain}
+
+
+def name_with_suffix(name: str, limit: int) -> str:
+    """For a tool whose plain name is another's: that name with a suffix, or with a digest if it has no room."""
+    if name.isascii() and 0 < len(plain := _INVALID.sub("_", name)) <= limit - _CLASH_SUFFIX_LENGTH:
+        return plain + _clash_suffix(_digest(name)[:6])
+    return name_with_digest(name, limit)
 
 
 def contested_name(name: str) -> str | None:

@@ -105,6 +105,8 @@ class Feature:
     """Whether this object never changes and returns only JSON data, which saves the server checking both."""
     is_builtin: bool = False
     """Whether the SDK has added it to its provider's own, so that no lock and no pattern of `tools` applies to it."""
+    upstream_name: str | None = None
+    """What an upstream server calls it, which need not be its `name` here."""
     guard: Callable[[Context], Awaitable[None]] | None = None
     """Raises for a caller whom `invoke` would refuse. It is asked where access is needed and `invoke` does not run."""
     watch: Callable[[Context, str, OnUpdate], AbstractAsyncContextManager[object]] | None = None

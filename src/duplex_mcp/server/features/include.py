@@ -220,7 +220,10 @@ class MountedFeature(Feature):
         if isinstance(self.original, BareFeature) and self.original.is_only_a_name:
             return rules.apply_to_name(entry)
         is_constant = self.is_fixed or self.original.is_constant
-        return rules.apply(entry, is_constant=is_constant, is_builtin=self.original.is_builtin)
+        changed = rules.apply(entry, is_constant=is_constant, is_builtin=self.original.is_builtin)
+        if not changed.withheld and rules.permits_a_namesake(entry["name"], self.original.upstream_name):
+            return changed._replace(withheld="rule")
+        return changed
 
     def __repr__(self) -> str:
         return f"<{self.kind} {self.name!r} of {self.original_mount.label}>"

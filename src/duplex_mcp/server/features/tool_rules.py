@@ -17,7 +17,14 @@ from pydantic import (
 )
 
 from duplex_mcp.protocol.jsonrpc import JSONObject, copy_json
-from duplex_mcp.protocol.names import DIGEST_LENGTH, contested_name, name_with_digest, with_underscores
+from duplex_mcp.protocol.names import (
+    DIGEST_LENGTH,
+    MAX_NAME_LENGTH,
+    contested_name,
+    name_with_digest,
+    name_with_suffix,
+    with_underscores,
+)
 from duplex_mcp.protocol.validation import describe_problems
 from duplex_mcp.protocol.values import to_json_data
 from duplex_mcp.server.features.base import Visible
@@ -170,12 +177,25 @@ class ToolRules:
         self._prefix = prefix
         self._is_plain = plain
         matches = []
-        self._by_digest: dict[str, tuple[str, _Match]] = {}
+        self._by_ending: dict[str, tuple[str, _Match]] = {}
+        """Each exact rule with its given name, by how the tool's name ends if it gets a digest or a suffix."""
+        self._permitted: dict[str, str] = {}
+        """The names such as `a.b` of the tools that a rule enables or renames, by their names in the list."""
+        first_for: dict[str, tuple[str, ToolRule]] = {}
         for given, rule in _parsed(rules).items():
             key = self._key_for(given)
             matches.append(match := _Match(key, _compiled(key), rule))
             if plain and match.is_exact:
-                self._by_digest[name_with_digest(given, 0)[-DIGEST_LENGTH:]] = given, match
+                if (first := first_for.setdefault(key, (given, rule)))[1] != rule:
+                    raise ValueError(
+                        f"The rules {first[0]!r} and {given!r} differ, but both are for the tool that is listed as "
+                        f"{key!r}. Merge them. If there are two tools, use the names under which they are listed."
+                    )
+                if key != given and (rule.name or (rule.enabled and "enabled" in rule.model_fields_set)):
+                    self._permitted[key] = given
+                for listed in (name_with_digest, name_with_suffix):
+                    self._by_ending[listed(given, MAX_NAME_LENGTH)[-DIGEST_LENGTH:]] = given, match
+        self._permitted = {key: given for key, given in self._permitted.items() if key not in rules}
         # The most specific comes last, and so has the last word.
         matches.sort(key=_Match.specificity)
         self._matches = matches
@@ -227,6 +247,7 @@ class ToolRules:
             *(each for each in added if each.rule.enabled),
             *(each if each in own else each.restrictions() for each in usual),
             *(each for each in added if not each.rule.enabled),
+            *self._by_own_name(name),
             *self._exact.get(name, ()),
         ]
 
@@ -235,9 +256,11 @@ class ToolRules:
         return [*patterns, *self._by_own_name(name), *self._exact.get(name, ())]
 
     def _by_own_name(self, name: str) -> list[_Match]:
-        """The rule that names a tool as its upstream does, if the tool is listed with a digest of that name."""
-        found = self._by_digest.get(name[-DIGEST_LENGTH:])
-        return [found[1]] if found and name == name_with_digest(found[0], len(name)) else []
+        """The rule that names a tool as its upstream does, if the tool is listed with a digest or a suffix."""
+        if not (found := self._by_ending.get(name[-DIGEST_LENGTH:])):
+            return []
+        given, match = found
+        return [match] if name in (name_with_digest(given, len(name)), name_with_suffix(given, len(name))) else []
 
     # Names
 
@@ -273,6 +296,17 @@ class ToolRules:
             f"A rule gives the name {new_name!r} to {holder!r}, so the tool {name!r} of {self._label} cannot have it. "
             "Give that tool a `name` of its own, or disable it."
         )
+
+    def permits_a_namesake(self, name: str, upstream_name: str | None) -> bool:
+        """Whether the rule that enables or renames this tool was written for another, which had its name."""
+        meant = self._permitted.get(name)
+        if meant is None or upstream_name in (None, meant):
+            return False
+        self._report(
+            f"The tool {upstream_name!r:.200} of {self._label} is withheld, since it has the name that the rule "
+            f"{meant!r} stands for. If that rule is for this tool, call it {name!r}."
+        )
+        return True
 
     def allows_alias(self, asked: str, chosen: str) -> bool:
         """Whether the source's middleware may serve one name with another tool, and get round no rule."""
