@@ -149,10 +149,8 @@ class Trial:
         if froze_at < decided_at < woke_at:
             self._figures["calls ended while their worker was frozen"] += 1
             if (job.effect_time() or 0) > decided_at:
-                # A worker that cannot reach Redis goes on if its stall was short, or began in an outage too.
-                was_down = self._run.was_down
-                goes_on = self._length <= WORKER_TIMEOUT or was_down(froze_at - WORKER_TIMEOUT, froze_at)
-                is_excused = goes_on and was_down(woke_at, job.effect_time())
+                # A worker that cannot reach Redis goes on if its stall was short.
+                is_excused = self._length <= WORKER_TIMEOUT and self._run.was_down(woke_at, job.effect_time())
                 self._figures["effects on waking in an outage" if is_excused else "effects after a call was ended"] += 1
 
     async def _answer_task(self):

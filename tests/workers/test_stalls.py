@@ -70,11 +70,21 @@ async def test_a_task_that_was_cancelled_or_reported_lost_has_no_effect(fleet, c
     await until_task(client, task, decision)
 
 
-async def test_a_task_that_was_reported_lost_has_no_effect_though_redis_is_away_as_it_wakes(fleet, redis, connect):
+@pytest.mark.parametrize("stall", ["began before an outage", "began in one"])
+async def test_a_task_that_was_reported_lost_has_no_effect_though_redis_is_away_as_it_wakes(
+    fleet, redis, stored, connect, stall
+):
     a, b = fleet
     client, job = await connect(a, revision=STATELESS, capabilities=WITH_TASKS), fleet.job()
     task = await start_task(client, job.params("delayed", seconds=DELAY, freeze=True))
-    await freeze(fleet, job)
+    if stall == "began in one":
+        redis.stop(keep_data=True)
+        await asyncio.sleep(4 * DELAY)  # the length of the outage
+        await freeze(fleet, job)
+        redis.start()
+        await taken_for_dead(stored)
+    else:
+        await freeze(fleet, job)
     await until_task(on(b, client), task, "failed")
     redis.stop(keep_data=True)
     try:

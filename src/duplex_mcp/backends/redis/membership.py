@@ -210,12 +210,13 @@ class Membership:
             self._stall_check = loop.call_later(interval / 2, self._check_for_stall, time.monotonic())
 
     def _recover_from_stall(self, began: float) -> None:
-        """If Redis has gone away during the stall, wait for it: it may hold cancellations from before that."""
+        """If Redis may have been there during the stall, wait for it: it may hold cancellations from that time."""
         woke, timeout = time.monotonic(), self._script.limits.worker_timeout
         was_reachable = began - self._reached_at < timeout / 2
-        while not self._catch_up() and was_reachable:
+        was_long = woke - began > timeout  # long enough for its calls to have been reported lost
+        while not self._catch_up() and (was_reachable or was_long):
             if time.monotonic() - woke > timeout:
-                if woke - began > timeout:  # long enough for its calls to have been reported lost
+                if was_long:
                     self._handle(b"missed", b"")
                 return
             time.sleep(RETRY_PAUSE)
