@@ -120,6 +120,20 @@ async def test_a_question_comes_again_if_the_call_that_carried_it_is_cancelled(c
     assert asked == ["me"]
 
 
+async def test_a_question_on_a_sessions_only_stream_is_asked_once_though_its_carrier_is_cancelled(connect):
+    async def answer(request):
+        asked.append(request.message)
+        other.cancel()
+        await asyncio.sleep(1.5)  # a user who takes longer than a question may take to arrive
+        return {}
+
+    asked = []
+    client = await connect(gateway(BARE), SESSION, on_elicit=answer, principal=ANN)
+    other = await waiting_call(client)
+    assert await text(client, "ask", {"who": "me"}, timeout=10) == "accept"
+    assert asked == ["me"]
+
+
 async def test_a_log_passes_two_gateways_while_its_session_has_another_call(connect, serve):
     inner = await serve(gateway(BARE))
     outer, logs = gateway(inner), asyncio.Queue()

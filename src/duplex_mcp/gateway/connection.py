@@ -547,7 +547,7 @@ async def _ask_through(
     """Ask through the first call that still leads to the client. A client that cancels a call stops reading it."""
 
     def withdraw_if_lost(lease: Lease, deadline: asyncio.Timeout) -> None:
-        if lease.was_abandoned:
+        if lease.was_abandoned and lease.downstream.peer.resumable:  # other sessions have one stream for all calls
             deadline.reschedule(0)
 
     for lease in (each for each in leases[:-1] if not each.is_over):
