@@ -4,6 +4,7 @@ import pytest
 
 from duplex_mcp import MCPError, Principal, Server
 from duplex_mcp.gateway import Proxy
+from duplex_mcp.openapi import OpenAPI
 from tests.gateway.gateways import STATELESS, text
 
 OFF, ON = {"enabled": False}, {"enabled": True}
@@ -163,7 +164,58 @@ def test_two_rules_that_differ_may_not_be_for_one_name():
 async def test_a_rule_for_one_tool_does_not_permit_another_that_has_its_name(connect, caplog, rules, names):
     client = await connect(including(Proxy(having(*names)), tools=rules), STATELESS)
     assert await answers(client) == ({"a.b free"} if "a.b" in names and "*" in rules else set())
-    assert "If that rule is for this tool, call it 'a_b'" in caplog.text
+    assert "A rule for this tool must call it 'a_b'" in caplog.text
     for name in ("a_b", "dotted"):
         with pytest.raises(MCPError, match="Unknown tool"):
             await client.call_tool(name)
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        {"*": {"confirm": True}, "a.b": {"confirm": False}},
+        {"*": FIXED, "a.b": {"arguments": {"path": {"value": "other"}}}},
+        {"*": FIXED, "a.b": {"arguments": {"path": {"description": "Any path"}}}},
+        {"a.b": {"description": "Only reads"}},
+    ],
+)
+async def test_a_rule_for_one_tool_lifts_nothing_from_another_that_has_its_name(connect, rules):
+    client = await connect(including(Proxy(having("a_b", "c")), tools=rules), STATELESS)
+    assert [tool.name async for tool in client.iter_tools()] == ["c"]
+    client = await connect(including(Proxy(having("a.b", "c")), tools=rules), STATELESS)
+    assert [tool.name async for tool in client.iter_tools()] == ["a_b", "c"]
+
+
+def api(*identifiers):
+    operations = ({"operationId": each, "summary": each, "responses": {}} for each in identifiers)
+    paths = {f"/{number}": {"get": operation} for number, operation in enumerate(operations)}
+    return OpenAPI({"openapi": "3.1.0", "paths": paths}, base_url="http://127.0.0.1:9")
+
+
+LONG = "wipe_" + "x" * 60
+
+
+@pytest.mark.parametrize(
+    ("identifiers", "rules", "listed"),
+    [
+        (["pets.list", "pets.wipe"], {"pets.wipe": OFF}, ["pets_list"]),
+        (["pets.list", "pets.wipe"], {"*": OFF, "pets.list": {**ON, "name": "ls"}}, ["ls"]),
+        (["a.b", "a_b"], {"a_b": {"confirm": True}}, ["a_b"]),
+        (["a_b", "a.b"], {"*": OFF, "a.b": ON}, []),
+        (["wipe", "wipe", "show"], {"wipe": OFF}, ["show"]),
+        ([LONG, "show"], {LONG: OFF}, ["show"]),
+    ],
+)
+async def test_a_rule_that_has_an_operations_id_never_misses_it(connect, identifiers, rules, listed):
+    client = await connect(including(api(*identifiers), tools=rules), STATELESS)
+    assert [tool.name async for tool in client.iter_tools()] == listed
+
+
+async def test_an_operation_that_a_rule_would_miss_is_offered_once_it_has_its_own(connect, caplog):
+    client = await connect(including(api("wipe", "wipe"), tools={"wipe": OFF}), STATELESS)
+    assert [tool async for tool in client.iter_tools()] == []
+    name = caplog.text.split("must call it '")[1].split("'")[0]
+    with pytest.raises(MCPError, match="Unknown tool"):
+        await client.call_tool(name)
+    client = await connect(including(api("wipe", "wipe"), tools={"wipe": OFF, name: ON}), STATELESS)
+    assert [tool.name async for tool in client.iter_tools()] == [name]

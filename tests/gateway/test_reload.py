@@ -253,6 +253,17 @@ async def test_a_document_that_cannot_be_read_costs_only_its_own_tools(tmp_path)
     assert secret not in log
 
 
+async def test_a_rule_in_the_file_may_name_an_operation_as_its_document_does(tmp_path):
+    paths = {f"/{name}": {"get": {"operationId": f"pets.{name}", "responses": {}}} for name in ("list", "wipe")}
+    (tmp_path / "pets.json").write_text(json.dumps({"openapi": "3.1.0", "paths": paths}))
+    entry = {"openapi": "pets.json", "base_url": "http://127.0.0.1:9", "tools": {"pets.wipe": {"allow": ["ann"]}}}
+    gateway = Running(tmp_path, {"api": entry})
+    with gateway.serving():
+        for user, expected in {"ann": ["api_pets_list", "api_pets_wipe"], "bob": ["api_pets_list"]}.items():
+            async with gateway.client(user) as client:
+                assert [tool.name async for tool in client.iter_tools()] == expected
+
+
 async def test_the_status_has_the_openapi_entries_that_a_caller_may_use(tmp_path):
     code, secret = 200, "the-secret-in-the-path"
 

@@ -179,7 +179,7 @@ def parse_operations(document: Document) -> Iterator[ParsedOperation | OpenAPIEr
 def tool_name(operation: Operation, wanted: str | None, taken: Container[str]) -> str:
     """A name that hosts accept. One that is too long or taken ends in a hash of the method and path."""
     route = f"{operation.method.lower()} {operation.path}"
-    name = plain_name(wanted or operation.operation_id or "") or plain_name(route)
+    name = plain_name(wanted or "") or plain_name(route)
     if len(name) <= MAX_NAME_LENGTH and name not in taken:
         return name
     return f"{name[: MAX_NAME_LENGTH - 7]}_{hashlib.sha256(route.encode(errors='replace')).hexdigest()[:6]}"

@@ -91,6 +91,7 @@ class OpenAPI(Provider):
     """
 
     kinds: frozenset[FeatureKind] = frozenset({"tool"})
+    simplifies_names = True
 
     def __init__(
         self,
@@ -384,8 +385,10 @@ def _tools_of(
         except (OpenAPIError, RecursionError) as error:
             logger.warning("The operation %s has no output schema: %s", label, error)
             output = Output()
-        name = tool_name(operation, settings.name(operation) if settings.name else None, tools)
+        wanted = (settings.name(operation) if settings.name else None) or operation.operation_id
+        name = tool_name(operation, wanted, tools)
         tools[name] = OperationTool(name, parsed, builder, output, credentials, send)
+        tools[name].upstream_name = wanted
         withheld.update(inputs.withheld)
     if withheld:
         names = ", ".join(map(repr, sorted(withheld)))

@@ -47,6 +47,7 @@ class OpenAPI(KnowsItsStatus):
     """While its document cannot be read, it is like a server that is down. It keeps trying, ever less often."""
 
     kinds = ("tool",)
+    simplifies_names = openapi.OpenAPI.simplifies_names
 
     def __init__(self, key: str, document: str, options: Mapping[str, Any]) -> None:
         self._key = key

@@ -221,7 +221,7 @@ class MountedFeature(Feature):
             return rules.apply_to_name(entry)
         is_constant = self.is_fixed or self.original.is_constant
         changed = rules.apply(entry, is_constant=is_constant, is_builtin=self.original.is_builtin)
-        if not changed.withheld and rules.permits_a_namesake(entry["name"], self.original.upstream_name):
+        if not changed.withheld and rules.may_be_confused(entry["name"], self.original.upstream_name):
             return changed._replace(withheld="rule")
         return changed
 

@@ -179,8 +179,6 @@ class ToolRules:
         matches = []
         self._by_ending: dict[str, tuple[str, _Match]] = {}
         """Each exact rule with its given name, by how the tool's name ends if it gets a digest or a suffix."""
-        self._permitted: dict[str, str] = {}
-        """The names such as `a.b` of the tools that a rule enables or renames, by their names in the list."""
         first_for: dict[str, tuple[str, ToolRule]] = {}
         for given, rule in _parsed(rules).items():
             key = self._key_for(given)
@@ -191,16 +189,17 @@ class ToolRules:
                         f"The rules {first[0]!r} and {given!r} differ, but both are for the tool that is listed as "
                         f"{key!r}. Merge them. If there are two tools, use the names under which they are listed."
                     )
-                if key != given and (rule.name or (rule.enabled and "enabled" in rule.model_fields_set)):
-                    self._permitted[key] = given
                 for listed in (name_with_digest, name_with_suffix):
                     self._by_ending[listed(given, MAX_NAME_LENGTH)[-DIGEST_LENGTH:]] = given, match
-        self._permitted = {key: given for key, given in self._permitted.items() if key not in rules}
         # The most specific comes last, and so has the last word.
         matches.sort(key=_Match.specificity)
         self._matches = matches
         self._exact: dict[str, list[_Match]] = {}
         self._patterns = [each for each in matches if not each.is_exact]
+        self._permitted = {
+            key: given for key, (given, rule) in first_for.items() if key not in rules and self._permits(key, rule)
+        }
+        """The names such as `a.b` of the tools that a rule does more than restrict, by their names in the list."""
         self._origins: dict[str, str] = {}
         for each in matches:
             self._add(each)
@@ -215,6 +214,17 @@ class ToolRules:
 
     def _key_for(self, given: str) -> str:
         return with_underscores(given, keep="*?") if self._is_plain else given
+
+    def _permits(self, name: str, rule: ToolRule) -> bool:
+        """Whether the rule for one tool renames or describes it, or may lift what a pattern restricts."""
+        others = [each.rule for each in self._patterns if each.pattern.fullmatch(name)]
+        return bool(
+            rule.name
+            or rule.description is not None
+            or ("enabled" in rule.model_fields_set and rule.enabled)
+            or ("confirm" in rule.model_fields_set and rule.confirm is not True and any(o.confirm for o in others))
+            or any(argument in other.arguments for argument in rule.arguments for other in others)
+        )
 
     def _add(self, match: _Match) -> None:
         key, _, rule = match
@@ -297,14 +307,21 @@ class ToolRules:
             "Give that tool a `name` of its own, or disable it."
         )
 
-    def permits_a_namesake(self, name: str, upstream_name: str | None) -> bool:
-        """Whether the rule that enables or renames this tool was written for another, which had its name."""
-        meant = self._permitted.get(name)
-        if meant is None or upstream_name in (None, meant):
+    def may_be_confused(self, name: str, upstream_name: str | None) -> bool:
+        """Whether this tool would get a rule that was written for another, or miss one that was written for it."""
+        if upstream_name is None or not self._is_plain:
+            return False
+        if (meant := self._permitted.get(name, upstream_name)) != upstream_name:
+            cause = f"it has the name that the rule {meant!r} stands for"
+        elif name in self._exact or (key := self._key_for(upstream_name)) not in self._exact:
+            return False
+        elif all(each.key != key for each in self._matching(name)):
+            cause = f"the rule {key!r} would miss it"
+        else:
             return False
         self._report(
-            f"The tool {upstream_name!r:.200} of {self._label} is withheld, since it has the name that the rule "
-            f"{meant!r} stands for. If that rule is for this tool, call it {name!r}."
+            f"The tool {upstream_name!r:.200} of {self._label} is withheld, since {cause}. "
+            f"A rule for this tool must call it {name!r}."
         )
         return True
 
