@@ -231,6 +231,17 @@ async def test_a_slow_event_loop_and_a_queue_are_no_outage(workers):
     assert all(await queue)
 
 
+async def test_two_workers_on_one_loop_do_not_keep_each_other_stalled_in_an_outage(workers, redis_server, caplog):
+    backends = await workers.pair(worker_timeout=0.5)
+    redis_server.stop(keep_data=True)
+    time.sleep(0.6)
+    for _ in range(10):
+        await asyncio.sleep(0.1)  # in each of these, both would wait for Redis again
+    assert 2 <= caplog.text.count("may have missed messages") < 10
+    redis_server.start()
+    await recovery(*backends)
+
+
 async def test_a_blocked_event_loop_keeps_its_worker_alive_until_stall_timeout(workers):
     def blocked_worker():
         async def main():

@@ -93,6 +93,7 @@ class Membership:
         self._failures = 0
         self.woke_at = -math.inf
         self._reached_at = -math.inf  # when Redis last answered a heartbeat
+        self._gave_up_at = -math.inf  # when it last stopped waiting for Redis after a stall
         self._stall_check: asyncio.TimerHandle | None = None
         self._catch_up_connection = script.address.blocking_connection(OUTAGE_AFTER)
         self._policy = b"noeviction"
@@ -214,12 +215,16 @@ class Membership:
         woke, timeout = time.monotonic(), self._script.limits.worker_timeout
         was_reachable = began - self._reached_at < timeout / 2
         was_long = woke - began > timeout  # long enough for its calls to have been reported lost
-        while not self._catch_up() and (was_reachable or was_long):
-            if time.monotonic() - woke > timeout:
-                if was_long:
-                    self._handle(b"missed", b"")
+        # It waits once in an outage. To another backend on this event loop, the wait is a stall too.
+        while self._gave_up_at <= self._reached_at:
+            if self._catch_up():
                 return
-            time.sleep(RETRY_PAUSE)
+            if not (was_reachable or was_long) or time.monotonic() - woke > timeout:
+                self._gave_up_at = time.monotonic()
+            else:
+                time.sleep(RETRY_PAUSE)
+        if was_long:
+            self._handle(b"missed", b"")
 
     def _catch_up(self) -> bool:
         """Deliver all that is in the mailbox. False if Redis cannot be reached."""
