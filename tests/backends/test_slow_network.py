@@ -11,12 +11,12 @@ from tests.support.wire import HEADERS, HELLO, messages, request
 
 
 async def test_a_result_does_not_overtake_a_log_that_another_task_is_sending(stack, redis_server):
-    is_on_its_way, tasks = asyncio.Event(), []
+    is_on_its_way, tasks, loop = asyncio.Event(), [], asyncio.get_running_loop()
 
     def seconds_for(command):
         if b"a slow log" not in command:
             return 0
-        is_on_its_way.set()
+        loop.call_soon_threadsafe(is_on_its_way.set)
         return 0.1
 
     server = Server("test", backend=await stack.enter_async_context(redis_server.over_slow_network(seconds_for)))

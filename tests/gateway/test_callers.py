@@ -108,7 +108,7 @@ async def test_a_question_comes_again_if_the_call_that_carried_it_is_cancelled(c
     def seconds_for(command):
         if b"elicitation/create" not in command or other is None or other.done():
             return 0
-        other.cancel()  # its client stops reading before the question arrives
+        other.get_loop().call_soon_threadsafe(other.cancel)  # its client stops reading before the question arrives
         return 0.1
 
     other, asked = None, []

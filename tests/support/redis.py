@@ -5,7 +5,9 @@ import shutil
 import signal
 import subprocess
 import tempfile
+import threading
 import time
+from concurrent.futures import Future
 from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 
@@ -41,7 +43,10 @@ class RedisServer:
 
     @asynccontextmanager
     async def over_slow_network(self, seconds_for):
-        """Gives a URL at which each command is `seconds_for(its bytes)` late, so other connections overtake it."""
+        """Gives a URL at which each command is `seconds_for(its bytes)` late, so other connections overtake it.
+
+        The network has its own thread, which calls `seconds_for`: after a stall, a worker blocks its loop for a reply.
+        """
 
         async def carry(reader, writer, delay):
             with suppress(OSError), closing(writer):
@@ -50,11 +55,24 @@ class RedisServer:
                     writer.write(data)
 
         async def link(reader, writer):
-            replies, commands = await asyncio.open_connection("127.0.0.1", self.port)
-            await asyncio.gather(carry(reader, commands, seconds_for), carry(replies, writer, lambda _: 0))
+            with suppress(asyncio.CancelledError), closing(writer):
+                replies, commands = await asyncio.open_connection("127.0.0.1", self.port)
+                await asyncio.gather(carry(reader, commands, seconds_for), carry(replies, writer, lambda _: 0))
 
-        async with await asyncio.start_server(link, "127.0.0.1", 0) as listener:
-            yield f"redis://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
+        async def relay():
+            listener = await asyncio.start_server(link, "127.0.0.1", 0)
+            port.set_result(listener.sockets[0].getsockname()[1])
+            await asyncio.wrap_future(end)
+            listener.close()
+
+        port, end = Future(), Future()
+        thread = threading.Thread(target=asyncio.run, args=[relay()], daemon=True)
+        thread.start()
+        try:
+            yield f"redis://127.0.0.1:{await asyncio.wrap_future(port)}"
+        finally:
+            end.set_result(None)
+            await asyncio.to_thread(thread.join)
 
     def start(self):
         self._folder = self._folder or Path(tempfile.mkdtemp(prefix="redis-"))
