@@ -204,6 +204,7 @@ LONG = "wipe_" + "x" * 60
         (["a_b", "a.b"], {"*": OFF, "a.b": ON}, []),
         (["wipe", "wipe", "show"], {"wipe": OFF}, ["show"]),
         ([LONG, "show"], {LONG: OFF}, ["show"]),
+        ([LONG + "_all", "show"], {"*_all": OFF}, ["show"]),
     ],
 )
 async def test_a_rule_that_has_an_operations_id_never_misses_it(connect, identifiers, rules, listed):
@@ -219,3 +220,19 @@ async def test_an_operation_that_a_rule_would_miss_is_offered_once_it_has_its_ow
         await client.call_tool(name)
     client = await connect(including(api("wipe", "wipe"), tools={"wipe": OFF, name: ON}), STATELESS)
     assert [tool.name async for tool in client.iter_tools()] == [name]
+
+
+@pytest.mark.parametrize("restriction", RESTRICTIONS)
+@pytest.mark.parametrize(("name", "pattern"), [("x" * 70 + "_wipe", "*_wipe"), ("lösche.alles", "lösche.*")])
+async def test_a_pattern_restricts_a_tool_that_is_listed_with_a_digest(connect, caplog, restriction, name, pattern):
+    rules = {pattern: RESTRICTIONS[restriction]}
+    client = await connect(including(Proxy(having(name, "show")), tools=rules), STATELESS)
+    assert await answers(client) == {"show free"}
+    listed = caplog.text.split("must call it '")[1].split("'")[0]
+    client = await connect(including(Proxy(having(name)), tools=rules | {listed: FIXED}), STATELESS)
+    assert await answers(client) == {f"{name} fixed"}
+
+
+async def test_a_pattern_that_restricts_nothing_withholds_no_tool(connect):
+    client = await connect(including(Proxy(having("lösche.alles")), tools={"lösche.*": ON}), STATELESS)
+    assert await answers(client) == {"lösche.alles free"}

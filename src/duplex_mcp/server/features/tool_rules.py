@@ -313,10 +313,8 @@ class ToolRules:
             return False
         if (meant := self._permitted.get(name, upstream_name)) != upstream_name:
             cause = f"it has the name that the rule {meant!r} stands for"
-        elif name in self._exact or (key := self._key_for(upstream_name)) not in self._exact:
-            return False
-        elif all(each.key != key for each in self._matching(name)):
-            cause = f"the rule {key!r} would miss it"
+        elif (missed := self._missed_rule(name, upstream_name)) is not None:
+            cause = f"the rule {missed!r} would miss it"
         else:
             return False
         self._report(
@@ -324,6 +322,14 @@ class ToolRules:
             f"A rule for this tool must call it {name!r}."
         )
         return True
+
+    def _missed_rule(self, name: str, upstream_name: str) -> str | None:
+        """The key of a rule that names or restricts the tool as its upstream calls it, and not as it is listed."""
+        if name == upstream_name or name in self._exact:
+            return None
+        applied = {each.key for each in self._matching(name)}
+        missed = (each for each in self._naming(self._key_for(upstream_name)) if each.key not in applied)
+        return next((each.key for each in missed if each.is_exact or each.restrictions().rule.model_fields_set), None)
 
     def allows_alias(self, asked: str, chosen: str) -> bool:
         """Whether the source's middleware may serve one name with another tool, and get round no rule."""
